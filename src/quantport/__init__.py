@@ -1,0 +1,32 @@
+"""Takes quantized PyTorch models to microcontrollers and runtimes, and checks the numbers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from quantport.errors import QuantportError
+
+if TYPE_CHECKING:
+    from quantport.artifact import Artifact, compile
+    from quantport.quantization import Quantizer, quantize
+    from quantport.targets.interface import TensorSpec
+
+__all__ = ["Artifact", "Quantizer", "QuantportError", "TensorSpec", "compile", "quantize"]
+
+# Loaded on first use, so that the command starts without waiting for PyTorch.
+_HOMES = {
+    "Artifact": "artifact",
+    "Quantizer": "quantization",
+    "TensorSpec": "targets.interface",
+    "compile": "artifact",
+    "quantize": "quantization",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'quantport' has no attribute {name!r}")
+    return getattr(import_module(f"quantport.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
