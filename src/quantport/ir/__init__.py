@@ -1,0 +1,62 @@
+"""A small integer graph and its NumPy semantics. It knows nothing of PyTorch or of any target."""
+
+from quantport.ir.expr import PRIMITIVES, Expr, literal, operand
+from quantport.ir.graph import Graph, Node, Op, Port, State
+from quantport.ir.interpreter import Interpreter
+from quantport.ir.ops.accumulate import Conv, MatMul, Pool
+from quantport.ir.ops.elementwise import Map, Reduce
+from quantport.ir.ops.movement import Concat, Gather, Pad, Reshape, Slice, Transpose
+from quantport.ir.ops.scan import Scan
+from quantport.ir.ops.window import Window
+from quantport.ir.printer import to_text
+from quantport.ir.rescale import Rescale
+from quantport.ir.tensor import (
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    UINT8,
+    InvalidGraph,
+    Shape,
+    Tensor,
+    limits,
+)
+from quantport.ir.verifier import verify
+
+__all__ = [
+    "FLOAT32",
+    "INT8",
+    "INT16",
+    "INT32",
+    "PRIMITIVES",
+    "UINT8",
+    "Concat",
+    "Conv",
+    "Expr",
+    "Gather",
+    "Graph",
+    "Interpreter",
+    "InvalidGraph",
+    "Map",
+    "MatMul",
+    "Node",
+    "Op",
+    "Pad",
+    "Pool",
+    "Port",
+    "Reduce",
+    "Rescale",
+    "Reshape",
+    "Scan",
+    "Shape",
+    "Slice",
+    "State",
+    "Tensor",
+    "Transpose",
+    "Window",
+    "limits",
+    "literal",
+    "operand",
+    "to_text",
+    "verify",
+]

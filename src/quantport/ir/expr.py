@@ -1,0 +1,184 @@
+"""Scalar expressions: what `Map` and `Reduce` compute for each element.
+
+An expression is a graph of the primitives in `PRIMITIVES`. Each is a TOSA elementwise operator,
+so a target spells those few and gains every composite built from them, already fused.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from quantport.ir.rescale import Rescale, round_shift
+from quantport.ir.tensor import DTYPES, FLOAT32, INT8, INT16, INT32, limits, require
+
+INTERPOLATION_BITS = 7
+INTERPOLATION_POINTS = 2 ** (16 - INTERPOLATION_BITS) + 1
+
+
+@dataclass(frozen=True, eq=False)
+class Expr:
+    kind: str
+    dtype: np.dtype
+    args: tuple["Expr", ...] = ()
+    detail: Any = None  # what the primitive needs besides its arguments
+
+    def __post_init__(self) -> None:
+        accepted = PRIMITIVES[self.kind].accepts
+        dtypes = {arg.dtype for arg in self.args}
+        require(len(dtypes) <= 1 and dtypes <= set(accepted), f"{self.kind} rejects {dtypes}")
+
+    def _binary(self, kind: str, other: "Expr | float", detail: Any = None) -> "Expr":
+        other = other if isinstance(other, Expr) else literal(other, self.dtype)
+        return Expr(kind, self.dtype, (self, other), detail)
+
+    def __add__(self, other: "Expr | float") -> "Expr":
+        return self._binary("add", other)
+
+    def __sub__(self, other: "Expr | float") -> "Expr":
+        return self._binary("sub", other)
+
+    def __rsub__(self, other: float) -> "Expr":
+        return literal(other, self.dtype) - self
+
+    def __mul__(self, other: "Expr | float") -> "Expr":
+        return self._binary("mul", other)
+
+    def __truediv__(self, other: "Expr | float") -> "Expr":
+        return self._binary("div", other)
+
+    def __lshift__(self, other: "Expr | int") -> "Expr":
+        return self._binary("shift_left", other)
+
+    def __rshift__(self, other: "Expr | int") -> "Expr":
+        return self._binary("shift_right", other)
+
+    def round_shift(self, other: "Expr | int") -> "Expr":
+        return self._binary("round_shift", other)
+
+    def mul_shift(self, other: "Expr | int", shift: int) -> "Expr":
+        """The 64-bit product, shifted right with rounding."""
+        require(1 <= shift <= 62, "mul_shift shifts by 1 to 62")
+        return self._binary("mul_shift", other, shift)
+
+    def minimum(self, other: "Expr | float") -> "Expr":
+        return self._binary("minimum", other)
+
+    def maximum(self, other: "Expr | float") -> "Expr":
+        return self._binary("maximum", other)
+
+    def leading_zeros(self) -> "Expr":
+        return Expr("leading_zeros", INT32, (self,))
+
+    def cast(self, dtype: np.dtype) -> "Expr":
+        """The same number as `dtype`, which must hold it. A float's halves round to even."""
+        return self if dtype == self.dtype else Expr("cast", dtype, (self,))
+
+    def bitcast(self) -> "Expr":
+        """The same bits, from int32 to float32 or back."""
+        return Expr("bitcast", INT32 if self.dtype == FLOAT32 else FLOAT32, (self,))
+
+    def rescale(self, rescale: Rescale, zero_point: int = 0) -> "Expr":
+        """`rescale` of `self - zero_point`."""
+        require(rescale.multiplier.ndim == 0, "an expression rescales by one factor")
+        require(zero_point == 0 or self.dtype.itemsize == 1, "only bytes have a zero point")
+        return Expr("rescale", rescale.dtype, (self,), (zero_point, rescale))
+
+    def lookup(self, table: np.ndarray) -> "Expr":
+        """`table[self + 128]`, of an int8."""
+        require(table.shape == (256,) and table.dtype in DTYPES, "a table has 256 entries")
+        return Expr("lookup", table.dtype, (self,), table)
+
+    def interpolate(self, table: np.ndarray) -> "Expr":
+        """128 times the line through `table`, whose points lie 128 apart from -32768 on."""
+        require(table.shape == (INTERPOLATION_POINTS,), "a curve has 513 points")
+        require(table.dtype == INT16, "a curve is int16")
+        require(np.abs(np.diff(table.astype(np.int32))).max() < 2**15, "its slopes fit int16")
+        return Expr("interpolate", INT32, (self,), table)
+
+    def walk(self) -> list["Expr"]:
+        """Every subexpression once, each after its arguments."""
+        order: dict[Expr, None] = {}
+
+        def visit(expr: Expr) -> None:
+            if expr not in order:
+                for arg in expr.args:
+                    visit(arg)
+                order[expr] = None
+
+        visit(self)
+        return list(order)
+
+    def evaluate(self, operands: Sequence[np.ndarray]) -> np.ndarray:
+        values: dict[Expr, np.ndarray] = {}
+        for expr in self.walk():
+            args = [values[arg] for arg in expr.args]
+            if expr.kind == "operand":
+                args = [operands[expr.detail]]
+            with np.errstate(all="ignore"):
+                values[expr] = _held(expr, PRIMITIVES[expr.kind].meaning(expr, *args))
+        return values[self].astype(self.dtype)
+
+
+def operand(index: int, dtype: np.dtype) -> Expr:
+    """An element of the operator's input number `index`."""
+    return Expr("operand", dtype, detail=index)
+
+
+def literal(value: float, dtype: np.dtype) -> Expr:
+    return Expr("literal", dtype, detail=dtype.type(value).item())
+
+
+def _held(expr: Expr, value: np.ndarray) -> np.ndarray:
+    """Integers are computed in 64 bits, so that an overflow, undefined in C, is seen here."""
+    if expr.dtype == FLOAT32:
+        return np.asarray(value, FLOAT32)
+    low, high = limits(expr.dtype)
+    value = np.asarray(value)
+    require(low <= value.min() and value.max() <= high, f"{expr.kind} overflows {expr.dtype}")
+    return value.astype(np.int64)
+
+
+def _amount(shift: np.ndarray) -> np.ndarray:
+    require(np.all(shift >> 5 == 0), "a shift is 0 to 31")
+    return shift
+
+
+def _cast(expr: Expr, x: np.ndarray) -> np.ndarray:
+    return np.rint(x.astype(np.float64)) if x.dtype == FLOAT32 else x
+
+
+def _interpolate(expr: Expr, x: np.ndarray) -> np.ndarray:
+    table = expr.detail.astype(np.int64)
+    index, fraction = np.divmod(x + 2**15, 2**INTERPOLATION_BITS)
+    return (table[index] << INTERPOLATION_BITS) + (table[index + 1] - table[index]) * fraction
+
+
+class Primitive(NamedTuple):
+    accepts: tuple[np.dtype, ...]
+    meaning: Callable[..., np.ndarray]  # of the expression and its arguments' values
+
+
+_NUMBERS = (INT32, FLOAT32)
+PRIMITIVES = {
+    "operand": Primitive((), lambda e, x: x),
+    "literal": Primitive((), lambda e: e.detail),
+    "add": Primitive(_NUMBERS, lambda e, a, b: a + b),
+    "sub": Primitive(_NUMBERS, lambda e, a, b: a - b),
+    "mul": Primitive(_NUMBERS, lambda e, a, b: a * b),
+    "div": Primitive((FLOAT32,), lambda e, a, b: a / b),
+    # Spelt out, so that NaN and signed zeros go the same way in every target.
+    "minimum": Primitive(DTYPES, lambda e, a, b: np.where(a < b, a, b)),
+    "maximum": Primitive(DTYPES, lambda e, a, b: np.where(a > b, a, b)),
+    "shift_left": Primitive((INT32,), lambda e, a, b: a << _amount(b)),
+    "shift_right": Primitive((INT32,), lambda e, a, b: a >> _amount(b)),
+    "round_shift": Primitive((INT32,), lambda e, a, b: round_shift(a, _amount(b))),
+    "mul_shift": Primitive((INT32,), lambda e, a, b: round_shift(a * b, e.detail)),
+    "leading_zeros": Primitive((INT32,), lambda e, x: 32 - np.frexp(x % 2**32)[1]),
+    "cast": Primitive(DTYPES, _cast),
+    "bitcast": Primitive(_NUMBERS, lambda e, x: x.astype(e.args[0].dtype).view(e.dtype)),
+    "rescale": Primitive(DTYPES[:-1], lambda e, x: e.detail[1].apply(x - e.detail[0])),
+    "lookup": Primitive((INT8,), lambda e, x: e.detail[x + 128]),
+    "interpolate": Primitive((INT16,), _interpolate),
+}

@@ -1,0 +1,118 @@
+"""Operators, nodes and graphs."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from quantport.ir.tensor import Shape, Tensor, Type
+
+
+class Op(ABC):
+    """What a node computes. Operators are frozen dataclasses of their attributes."""
+
+    @abstractmethod
+    def result_types(self, inputs: Sequence[Tensor]) -> list[Type]:
+        """Raises `InvalidGraph` if the inputs or the attributes break the operator's rules."""
+
+    @abstractmethod
+    def results(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The one definition of the operator, which every target matches bit for bit."""
+
+    def macs(self, node: "Node") -> int:
+        return 0
+
+
+class SingleOp(Op):
+    """An operator with one result."""
+
+    infer: Callable[..., Type]  # takes a tensor for each input
+    evaluate: Callable[..., np.ndarray]  # takes an array for each input
+
+    def result_types(self, inputs: Sequence[Tensor]) -> list[Type]:
+        return [self.infer(*inputs)]
+
+    def results(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [np.asarray(self.evaluate(*inputs))]
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    op: Op
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    layer: str  # the user's name for where it came from: any text
+
+    @property
+    def output(self) -> Tensor:
+        (only,) = self.outputs
+        return only
+
+    @property
+    def macs(self) -> int:
+        return self.op.macs(self)
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of a graph, and how the caller reads it.
+
+    `tensor` is the caller's array transposed by `order`, such as (0, 2, 3, 1) for channels-last.
+    """
+
+    tensor: Tensor
+    name: str = ""
+    scale: float | None = None
+    zero_point: int | None = None
+    order: tuple[int, ...] | None = None  # None for the logical order
+
+    @property
+    def logical_shape(self) -> Shape:
+        axes = range(self.tensor.rank) if self.order is None else np.argsort(self.order)
+        return tuple(self.tensor.shape[axis] for axis in axes)
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """`current` starts as `initial`, and takes the value of `next` at the end of each run."""
+
+    current: Tensor
+    next: Tensor
+    initial: np.ndarray
+
+
+@dataclass
+class Graph:
+    """Nodes in the order they run. An output may be any tensor: an input or a constant too."""
+
+    inputs: list[Port] = field(default_factory=list)
+    outputs: list[Port] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    states: list[State] = field(default_factory=list)
+
+    def add(self, op: Op, *inputs: Tensor, layer: str = "") -> Node:
+        outputs = tuple(Tensor(*result) for result in op.result_types(inputs))
+        self.nodes.append(Node(op, inputs, outputs, layer))
+        return self.nodes[-1]
+
+    @property
+    def sources(self) -> list[Tensor]:
+        """The tensors that hold a value before the first node runs."""
+        return [port.tensor for port in self.inputs] + [state.current for state in self.states]
+
+    @property
+    def sinks(self) -> list[Tensor]:
+        """The tensors that are read after the last node has run."""
+        return [port.tensor for port in self.outputs] + [state.next for state in self.states]
+
+    def producers(self) -> dict[Tensor, Node]:
+        return {tensor: node for node in self.nodes for tensor in node.outputs}
+
+    def readers(self) -> dict[Tensor, list[Node]]:
+        readers: dict[Tensor, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for tensor in node.inputs:
+                readers[tensor].append(node)
+        return readers

@@ -1,0 +1,1 @@
+"""The operators of the IR, a module for each family."""

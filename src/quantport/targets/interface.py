@@ -1,0 +1,84 @@
+"""What a target is given, and what it gives back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import torch
+
+    from quantport.frontend import Program
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output as the device sees it; `real = (stored - zero_point) * scale`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: "torch.dtype"
+    scale: float | None = None
+    zero_point: int | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    program: "Program"
+    target: str
+    name: str
+    integer_only: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)  # those particular to the target
+
+
+@dataclass(frozen=True)
+class LayerCost:
+    """One step of a build. A figure is None where it is not known."""
+
+    layer: str
+    operation: str
+    macs: int = 0
+    flash: int | None = None  # bytes of constants
+    ram: int | None = None  # bytes in use while it runs
+    cycles: int | None = None
+    instructions: int | None = None
+
+
+@dataclass(frozen=True)
+class Costs:
+    method: str  # how the figures were got, and what kind of figure they are
+    layers: Sequence[LayerCost] = ()
+    flash: int | None = None
+    ram: int | None = None  # the arena
+    stack: int | None = None
+    cycles: int | None = None
+    instructions: int | None = None
+
+
+class Build(ABC):
+    """A model compiled for one target. Only running and measuring need the target's engine."""
+
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    float_layers: Sequence[str] = ()  # those that compute in floating point
+
+    @abstractmethod
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The arrays have the shapes and types of `inputs` and `outputs`."""
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Restores the state that the model started with."""
+
+    @abstractmethod
+    def files(self) -> dict[str, bytes]:
+        """What `save` writes, by file name."""
+
+    @abstractmethod
+    def costs(self, measure: bool) -> Costs:
+        """Without `measure`, only what is known with no compiler or emulator.
+
+        Measuring leaves the model's state as it was.
+        """
