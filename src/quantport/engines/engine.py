@@ -1,0 +1,107 @@
+"""Drives the generated C interface, on whichever machine has loaded it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+from typing import Protocol
+
+from quantport.errors import QuantportError
+
+ARENA_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class CModule:
+    """The text of `<name>.h` and `<name>.c`, and the sizes of their buffers in bytes."""
+
+    name: str
+    header: str
+    source: str
+    arena_size: int
+    input_sizes: tuple[int, ...]
+    output_sizes: tuple[int, ...]
+
+    @property
+    def init_function(self) -> str:
+        return f"{self.name}_init"
+
+    @property
+    def run_function(self) -> str:
+        return f"{self.name}_run"
+
+    @property
+    def input_functions(self) -> list[str]:
+        return [f"{self.name}_input_{index}" for index in range(len(self.input_sizes))]
+
+    @property
+    def output_functions(self) -> list[str]:
+        return [f"{self.name}_output_{index}" for index in range(len(self.output_sizes))]
+
+    @property
+    def functions(self) -> list[str]:
+        accessors = self.input_functions + self.output_functions
+        return [self.init_function, self.run_function, *accessors]
+
+    def write(self, folder: Path) -> Path:
+        """Writes both files and returns the source's path."""
+        (folder / f"{self.name}.h").write_text(self.header, encoding="utf-8")
+        source = folder / f"{self.name}.c"
+        source.write_text(self.source, encoding="utf-8")
+        return source
+
+
+class Machine(Protocol):
+    """A processor with a module loaded and an arena set aside."""
+
+    arena: int  # its address
+
+    def read(self, address: int, size: int) -> bytes: ...
+
+    def write(self, address: int, data: bytes) -> None: ...
+
+    def call(self, function: str) -> int:
+        """Passes the arena to a function, and returns its result as an address."""
+
+
+class Engine:
+    """Runs a module. The arena, and so the model's state, persists between calls."""
+
+    def __init__(self, module: CModule, machine: Machine) -> None:
+        self.module = module
+        self.machine = machine
+        self.reset()
+
+    def reset(self) -> None:
+        # Real RAM does not start as zeros, and the code must not depend on them.
+        self.machine.write(self.machine.arena, Random(0).randbytes(self.module.arena_size))
+        self.machine.call(self.module.init_function)
+
+    def run(self, inputs: Sequence[bytes]) -> list[bytes]:
+        self._load(inputs)
+        self.machine.call(self.module.run_function)
+        outputs = zip(self.module.output_functions, self.module.output_sizes, strict=True)
+        return [self.machine.read(self._locate(name, size), size) for name, size in outputs]
+
+    def _load(self, inputs: Sequence[bytes]) -> None:
+        sizes = [len(data) for data in inputs]
+        if sizes != list(self.module.input_sizes):
+            raise QuantportError(
+                f"{self.module.name} takes inputs of {list(self.module.input_sizes)} bytes, "
+                f"not {sizes}. Pass inputs of the shapes and types it was compiled for."
+            )
+        for function, data in zip(self.module.input_functions, inputs, strict=True):
+            self.machine.write(self._locate(function, len(data)), bytes(data))
+
+    def _locate(self, function: str, size: int) -> int:
+        address = self.machine.call(function)
+        if not 0 <= address - self.machine.arena <= self.module.arena_size - size:
+            raise generated_code_error(f"{function} points outside the arena")
+        return address
+
+
+def generated_code_error(what: str) -> QuantportError:
+    return QuantportError(
+        f"{what}. This is a fault in the generated C or its compiler: please report it with the "
+        "model. The `reference` target computes the same numbers without either."
+    )

@@ -1,0 +1,86 @@
+"""Links a module into an image for an emulated core."""
+
+from dataclasses import dataclass
+from io import BytesIO
+from pathlib import Path
+from string import Template
+
+from elftools.elf.constants import SH_FLAGS
+from elftools.elf.elffile import ELFFile
+
+from quantport.engines import toolchain
+from quantport.engines.cores import Core
+from quantport.engines.engine import CModule, generated_code_error
+from quantport.errors import QuantportError
+
+# Far more of each than a microcontroller has, so that a model that is too large can be measured.
+STACK = range(0x2000_0000, 0x2008_0000)
+FLASH = range(0x6000_0000, 0x7000_0000)
+RAM = range(0x8000_0000, 0x9000_0000)
+
+_HERE = Path(__file__).parent
+# Freestanding, to need no C library's headers; with builtins, to get the code of a normal build.
+_FLAGS = ("-std=c99", "-ffreestanding", "-fbuiltin", "-ffunction-sections", "-fdata-sections")
+
+
+@dataclass(frozen=True)
+class Firmware:
+    elf: bytes
+    symbols: dict[str, int]
+    sections: dict[int, bytes]  # the module's code and constants, by address
+    run_code: range  # the addresses of the run function
+
+    @property
+    def flash(self) -> int:
+        return sum(map(len, self.sections.values()))
+
+
+def link(module: CModule, core: Core, compiler: str, optimization: str) -> Firmware:
+    if module.arena_size > len(RAM):
+        raise QuantportError(
+            f"{module.name} needs {module.arena_size:,} bytes of RAM and the emulated {core.name} "
+            f"has {len(RAM):,}. Use a smaller input, or the target `c`."
+        )
+    command = [*toolchain.cross_compiler(compiler, core), *_FLAGS, "-c"]
+    with toolchain.build_folder() as folder:
+        objects = ["model.o"]
+        source = module.write(folder)
+        toolchain.call([*command, *optimization.split(), source, "-o", "model.o"], folder)
+        if core.emulator == "qemu":
+            objects.append("monitor.o")
+            toolchain.call([*command, "-O1", _HERE / "monitor.c", "-o", "monitor.o"], folder)
+        (folder / "firmware.ld").write_text(_linker_script(module), encoding="utf-8")
+        linker, libraries = toolchain.cross_linker(compiler, core, folder)
+        options = ["-O2", "-Wl,-T,firmware.ld,--gc-sections,-z,noexecstack", "-o", "firmware.elf"]
+        toolchain.call([*linker, *options, *objects, *libraries], folder)
+        return _read(module, (folder / "firmware.elf").read_bytes())
+
+
+def _linker_script(module: CModule) -> str:
+    return Template((_HERE / "firmware.ld").read_text(encoding="utf-8")).substitute(
+        run_function=module.run_function,
+        functions=" ".join(module.functions),
+        flash=FLASH.start,
+        stack_top=STACK.stop,
+    )
+
+
+def _read(module: CModule, image: bytes) -> Firmware:
+    elf = ELFFile(BytesIO(image))
+    symbols = {
+        symbol.name: symbol["st_value"]
+        for table in elf.iter_sections("SHT_SYMTAB")
+        for symbol in table.iter_symbols()
+        if symbol["st_shndx"] != "SHN_UNDEF"
+    }
+    if missing := [name for name in module.functions if name not in symbols]:
+        raise generated_code_error(f"A function is missing: {', '.join(missing)}")
+    sections = {
+        section["sh_addr"]: section.data()
+        for section in elf.iter_sections()
+        if section["sh_flags"] & SH_FLAGS.SHF_ALLOC
+        and section["sh_addr"] in FLASH
+        and section["sh_size"]
+    }
+    run_code = range(FLASH.start, FLASH.start + len(sections[FLASH.start]))
+    return Firmware(image, symbols, sections, run_code)

@@ -1,0 +1,146 @@
+"""Emulates the Helium cores on QEMU, through the firmware in monitor.c.
+
+Under `-icount` every instruction takes the same virtual time, so the board's counter counts
+instructions. A Helium instruction counts as one, and so does each pass over a loop's LE.
+"""
+
+import struct
+import subprocess
+import weakref
+from contextlib import suppress
+from itertools import pairwise
+from typing import IO, cast
+
+from quantport.engines import toolchain
+from quantport.engines.cores import Core
+from quantport.engines.emulator import Cost, time_limit
+from quantport.engines.engine import generated_code_error
+from quantport.engines.firmware import FLASH, RAM, Firmware
+from quantport.errors import QuantportError
+
+QEMU = "qemu-system-arm"
+_SHIFT = 7  # 2**7 ns an instruction is about four ticks, so that rounding is exact
+_TICKS_PER_INSTRUCTION = 2**_SHIFT * 32e6 / 1e9
+_OPTIONS = (
+    "-display none -nic none -monitor none -serial none "
+    f"-icount shift={_SHIFT},sleep=off -semihosting-config enable=on,target=native"
+)
+
+# As in monitor.c.
+_REQUEST, _EVENT = struct.Struct("<III"), struct.Struct("<IIQ")
+_READ, _WRITE, _CALL, _SET = range(4)
+_RETURNED, _CROSSED, _FAULTED = range(3)
+_MPU_CTRL, _MPU_RNR, _MPU_RBAR, _MPU_RLAR = range(0xE000ED94, 0xE000EDA4, 4)
+_MPU_ON, _MPU_OFF = 0b101, 0  # memory outside its regions keeps the default map
+_READ_ONLY, _NO_EXECUTE, _REGION_ON, _GRANULE = 0b100, 1, 1, 32
+
+_MONITOR = range(0x10000)
+_RETURN_INSTRUCTION = bytes.fromhex("7047")  # bx lr
+_FAULTS = {
+    0xFF: "forbidden access",
+    0xFF00: "access outside memory",
+    1 << 16: "undefined instruction",
+    1 << 24: "unaligned access",
+}
+
+
+class Qemu:
+    """One process, which lives as long as this object."""
+
+    arena = RAM.start
+
+    def __init__(self, core: Core, firmware: Firmware) -> None:
+        self.core = core
+        self.firmware = firmware
+        program = toolchain.require(QEMU, "use the target `c`, which computes the same numbers")
+        with toolchain.build_folder() as folder:
+            (folder / "firmware.elf").write_bytes(firmware.elf)
+            self._process = subprocess.Popen(
+                [program, "-M", core.model, *_OPTIONS.split(), "-kernel", folder / "firmware.elf"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+            )
+            self._stop = weakref.finalize(self, _stop, self._process)
+            self.read(self.arena, 1)  # once it answers, it has loaded the file
+
+    def read(self, address: int, size: int) -> bytes:
+        self._request(_READ, address, size)
+        return self._receive(size)
+
+    def write(self, address: int, data: bytes) -> None:
+        self._request(_WRITE, address, len(data), data)
+
+    def call(self, function: str) -> int:
+        return self._call(function, self.firmware.symbols[function])[0]
+
+    def profile(self, function: str) -> list[Cost]:
+        """The MPU traps each crossing between the monitor, the run function and all other code."""
+        run_code = self.firmware.run_code
+        boundary = run_code.stop + -run_code.stop % _GRANULE
+        zones = [_MONITOR, range(FLASH.start, boundary), range(boundary, FLASH.stop)]
+        probe = FLASH.stop - _GRANULE  # a function of one instruction shows what a trap costs
+        self.write(probe, _RETURN_INSTRUCTION)
+        for number, zone in enumerate(zones):
+            self._request(_SET, _MPU_RNR, number)
+            self._request(_SET, _MPU_RBAR, zone.start | _READ_ONLY | (_NO_EXECUTE if number else 0))
+            self._request(_SET, _MPU_RLAR, zone.stop - _GRANULE | _REGION_ON)
+        self._request(_SET, _MPU_CTRL, _MPU_ON)
+        [(_, probe_length)] = self._call(function, probe | 1)[1]
+        stretches = self._call(function, self.firmware.symbols[function])[1]
+        self._request(_SET, _MPU_CTRL, _MPU_OFF)
+
+        counts = [0]
+        for address, length in stretches:
+            if address not in run_code:
+                counts.append(0)
+            counts[-1] += length - (probe_length - 1)
+        return [Cost(count, count) for count in counts]
+
+    def _call(self, function: str, address: int) -> tuple[int, list[tuple[int, int]]]:
+        """The result, and where each stretch between two traps began and its instructions."""
+        crossings = []
+        with time_limit(function, self._process.kill):
+            self._request(_CALL, address, self.arena)
+            while True:
+                event, value, ticks = _EVENT.unpack(self._receive(_EVENT.size))
+                if event != _CROSSED:
+                    break
+                crossings.append((value, ticks))
+        if event == _FAULTED:
+            self._stop()
+            cause = next((text for mask, text in _FAULTS.items() if value & mask), "fault")
+            where = f"{function} faulted on the emulated {self.core.name}"
+            raise generated_code_error(f"{where}: {cause} (CFSR {value:#010x})")
+        return value, [
+            (pc, round((end - start) / _TICKS_PER_INSTRUCTION))
+            for (pc, start), (_, end) in pairwise(crossings)
+        ]
+
+    def _request(self, kind: int, address: int, value: int, data: bytes = b"") -> None:
+        if not self._stop.alive:
+            raise QuantportError(f"{QEMU} has stopped. Compile the model again to restart it.")
+        pipe = cast(IO[bytes], self._process.stdin)
+        with suppress(BrokenPipeError):  # the next answer reports it
+            pipe.write(_REQUEST.pack(kind, address, value) + data)
+            pipe.flush()
+
+    def _receive(self, size: int) -> bytes:
+        try:
+            data = cast(IO[bytes], self._process.stdout).read(size)
+        except KeyboardInterrupt:  # the answer would be taken for that of the next request
+            self._stop()
+            raise
+        if len(data) < size:
+            raise QuantportError(
+                f"{QEMU} stopped: {self._stop()}\n"
+                f"Running {self.core.name} needs a QEMU with Helium and the {self.core.model} "
+                "board, version 7.2 or later."
+            )
+        return data
+
+
+def _stop(process: subprocess.Popen[bytes]) -> str:
+    """Ends the process and returns its complaints."""
+    process.kill()
+    return process.communicate()[1].decode(errors="replace").strip()

@@ -1,0 +1,117 @@
+"""Finds and calls compilers: the system's where there is one, else the zig that pip installed."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from platformdirs import user_cache_path
+
+from quantport.engines.cores import Core
+from quantport.errors import QuantportError
+
+COMPILERS = ("gcc", "clang", "zig")
+ARM_GCC = "arm-none-eabi-gcc"
+_DEBIAN_PACKAGES = {ARM_GCC: "gcc-arm-none-eabi"}
+_MESSAGE_LIMIT = 4000  # characters of a compiler's output
+
+
+def require(program: str, otherwise: str) -> str:
+    """The path of a program, or an error that says how to get it."""
+    if path := shutil.which(program):
+        return path
+    package = _DEBIAN_PACKAGES.get(program, program)
+    raise QuantportError(
+        f"{program} is not on the PATH. Install it (`apt install {package}` on Debian), "
+        f"or {otherwise}."
+    )
+
+
+def host_compiler(compiler: str | None) -> list[str]:
+    """The start of a command that compiles for this machine."""
+    if compiler is None and shutil.which("cc"):
+        return ["cc"]
+    return _command(compiler or "zig", gcc="gcc")
+
+
+def default_cross_compiler() -> str:
+    return "gcc" if shutil.which(ARM_GCC) else "zig"
+
+
+def cross_compiler(compiler: str, core: Core) -> list[str]:
+    """The start of a command that compiles for a core."""
+    command = _command(compiler, gcc=ARM_GCC)
+    if compiler == "zig":
+        return [*command, *core.zig_flags]
+    return [*command, *(["--target=arm-none-eabi"] if compiler == "clang" else []), *core.flags]
+
+
+def cross_linker(compiler: str, core: Core, folder: Path) -> tuple[list[str], list[str]]:
+    """The start of a link command, and the libraries with the routines that compilers call.
+
+    With newlib these are the ones that a user's firmware gets. Zig brings its own.
+    """
+    zig_libraries = []
+    if compiler != "zig" and shutil.which(ARM_GCC):
+        gcc = cross_compiler("gcc", core)
+        libc, libgcc = (
+            call([*gcc, f"-print-file-name={name}"], folder) for name in ("libc.a", "libgcc.a")
+        )
+        if Path(libc).is_absolute():
+            return [*gcc, "-nostdlib"], [libc, libgcc]
+        zig_libraries = [libgcc]
+    return cross_compiler("zig", core), zig_libraries
+
+
+def _command(compiler: str, gcc: str) -> list[str]:
+    if compiler not in COMPILERS:
+        raise QuantportError(f"Unknown compiler {compiler!r}. Use one of {', '.join(COMPILERS)}.")
+    if compiler != "zig":
+        return [require(gcc if compiler == "gcc" else compiler, "use the compiler 'zig'")]
+    if find_spec("ziglang") is None:
+        raise QuantportError("Running C needs a compiler. Get one with `pip install ziglang`.")
+    # Unasked, zig adds debugging information, and a sanitizer at -O0.
+    return [sys.executable, "-m", "ziglang", "cc", "-g0", "-fno-sanitize=undefined"]
+
+
+@contextmanager
+def build_folder() -> Iterator[Path]:
+    """A temporary folder; trouble with the files in it becomes a QuantportError."""
+    try:
+        with TemporaryDirectory(prefix="quantport-", ignore_cleanup_errors=True) as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise QuantportError(
+            f"Cannot build in a temporary folder: {error}. Set TMPDIR to a folder that has room "
+            "and allows programs to run."
+        ) from error
+
+
+def call(command: Sequence[str | Path], folder: Path) -> str:
+    """Runs a build tool in a folder and returns what it printed."""
+    caches = {
+        "ZIG_GLOBAL_CACHE_DIR": str(user_cache_path("quantport") / "zig"),  # its libraries: slow
+        "ZIG_LOCAL_CACHE_DIR": str(folder / "zig-cache"),
+    }
+    done = subprocess.run(
+        command,
+        cwd=folder,
+        env=caches | dict(os.environ),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if done.returncode:
+        raise QuantportError(
+            f"The generated C did not build:\n$ {' '.join(map(str, command))}\n"
+            f"{done.stderr[:_MESSAGE_LIMIT].rstrip()}\n"
+            "If the compiler is old or broken, take it off the PATH and zig is used instead. "
+            "Otherwise please report this with the model."
+        )
+    return done.stdout.strip()

@@ -1,0 +1,88 @@
+"""Measurements of assembly whose cost can be counted from the manuals."""
+
+from dataclasses import replace
+
+import pytest
+
+from quantport.engines import start_core
+from support.c_modules import c_module
+
+ZEROS = [bytes(16)]
+
+
+def assembled(**functions):
+    text = ".syntax unified;" + "".join(
+        f'.section .text.{name},\\"ax\\"; .global {name}; .thumb_func; {name}: {code};'
+        for name, code in functions.items()
+    )
+    module = c_module("")
+    source = module.source.replace("void toy_run", "void unused")
+    return replace(module, source=source + '__asm("' + text.replace(";", "\\n") + '");')
+
+
+LOOP = "1: ldr r2, [r0]; ldr r3, [r0, #4]; subs r1, #1; bne 1b; bx lr"
+TWO_LOOPS = assembled(
+    toy_run="push {r4, lr}; movs r1, #10; bl loop; movs r1, #100; bl loop; pop {r4, pc}", loop=LOOP
+)
+# On the M4 a pass is 2 + 1 + 1 + 1 and a refill of 2; on the M0+, 2 + 2 + 1 + 1 and a refill of 1.
+M4_STEPS = ((3 + 1 + 3) + (7 * 10 - 2 + 3) + (1 + 1) + 2, 2 + (7 * 100 - 2 + 3) + 3)
+M0_STEPS = ((3 + 1 + 3) + (7 * 10 - 1 + 2) + (1 + 2) + 1, 1 + (7 * 100 - 1 + 2) + 4)
+
+
+@pytest.mark.parametrize(
+    ("core", "steps"),
+    [
+        ("cortex-m0plus", M0_STEPS),
+        ("cortex-m4", M4_STEPS),
+        ("cortex-m7", M4_STEPS),
+        ("cortex-m33", M4_STEPS),
+        ("cortex-m55", (3 + 41 + 2, 401 + 1)),
+    ],
+)
+def test_costs_by_step(core, steps):
+    engine = start_core(TWO_LOOPS, core)
+    measured = engine.measure(ZEROS)
+    assert measured.instructions == 6 + 41 + 401
+    assert measured.step_costs == steps
+    assert measured.cycles == (None if core == "cortex-m55" else sum(steps))
+    assert measured.stack == 8
+    assert engine.measure(ZEROS) == measured
+
+
+@pytest.mark.parametrize("core", ["cortex-m4", "cortex-m55"])
+def test_a_tail_call_is_a_step_and_a_nested_call_is_not(core):
+    module = assembled(
+        toy_run="push {r4, lr}; bl outer; pop {r4, lr}; movs r1, #100; b.w loop",
+        outer="push {r3-r7, lr}; movs r1, #1; bl loop; movs r1, #1; bl loop; pop {r3-r7, pc}",
+        loop=LOOP,
+    )
+    measured = start_core(module, core).measure(ZEROS)
+    first, second = measured.step_costs
+    assert first < 100 < second
+    assert (measured.instructions, measured.stack) == (5 + 6 + 2 * 5 + 401, 32)
+
+
+@pytest.mark.parametrize("core", ["cortex-m4", "cortex-m55"])
+def test_measuring_leaves_the_state(core):
+    engine = start_core(c_module("a[16]++;", init="a[16] = 0;", outputs=((16, 1),)), core)
+    assert engine.run(ZEROS) == [b"\1"]
+    assert engine.measure(ZEROS).step_costs == ()
+    assert engine.run(ZEROS) == [b"\2"]
+
+
+@pytest.mark.parametrize("core", ["cortex-m0plus", "cortex-m55"])
+def test_flash_is_what_the_model_pulls_in(core):
+    def flash(*code):
+        return start_core(c_module(*code), core).measure(ZEROS).flash
+
+    assert flash("", "const uint8_t unused[1000] = {1};") < 20
+    assert 1000 < flash("a[16] = table[a[0]];", "static const uint8_t table[1000] = {1};") < 1050
+    assert flash("int64_t *x = arena; x[2] = x[0] / (x[1] | 1);") > 300
+
+
+@pytest.mark.parametrize("core", ["cortex-m7", "cortex-m33"])
+def test_a_borrowed_timing_model_is_named_and_knows_the_newer_fpu(core):
+    module = assembled(toy_run="vmaxnm.f32 s0, s1, s2; vrinta.f32 s0, s0; bx lr")
+    measured = start_core(module, core).measure(ZEROS)
+    assert measured.instructions == 3
+    assert "timing model of the Cortex-M4" in measured.method
