@@ -1,0 +1,101 @@
+"""Folds batch norms into the layer before them, where that computes the same."""
+
+from collections import Counter
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from quantport.quantization import operators
+from quantport.quantization.graphs import (
+    add_call,
+    add_parameter,
+    argument,
+    first_operand,
+    operator_name,
+    schema_arguments,
+    stored,
+)
+
+aten = torch.ops.aten
+
+
+def fold_batch_norms(module: GraphModule) -> None:
+    """Leaves no norm with running statistics: each is folded, or becomes `x * gain + shift`."""
+    graph = module.graph
+    readers: Counter[object] = Counter()
+    for node in graph.find_nodes(op="get_attr"):
+        readers[id(stored(module, node))] += len(node.users)
+        if str(node.target).endswith("num_batches_tracked"):
+            for count in [user for user in node.users if not user.users]:
+                graph.erase_node(count)
+    for norm in list(graph.nodes):
+        if operator_name(norm) not in operators.BATCH_NORMS:
+            continue
+        result, affine = _result(norm), _affine(module, norm)
+        if result is None or affine is None:
+            continue
+        layer = first_operand(norm)
+        if _can_fold(module, layer, readers):
+            _fold(module, layer, *affine)
+            result.replace_all_uses_with(layer)
+        else:
+            shape = (-1,) + (1,) * (layer.meta["val"].ndim - 2)
+            gain = add_parameter(module, affine[0].view(shape), result, "gain")
+            shift = add_parameter(module, affine[1].view(shape), result, "shift")
+            scaled = add_call(result, aten.mul.Tensor, layer, gain)
+            result.replace_all_uses_with(add_call(result, aten.add.Tensor, scaled, shift))
+        for node in [*norm.users, norm]:
+            graph.erase_node(node)
+
+
+def _result(norm: Node) -> Node | None:
+    """The normalised tensor, unless the norm's other results are in use."""
+    if isinstance(norm.meta["val"], Tensor):
+        return norm
+    used = [user for user in norm.users if user.users]
+    return used[0] if len(used) == 1 and used[0].args[1] == 0 else None
+
+
+def _affine(module: GraphModule, norm: Node) -> tuple[Tensor, Tensor] | None:
+    nodes = [argument(norm, name) for name in ("running_mean", "running_var", "weight", "bias")]
+    if None in nodes[:2] or any(node and node.op != "get_attr" for node in nodes):
+        return None
+    mean, variance, weight, bias = (
+        stored(module, node).detach().double() if node else torch.tensor(default)
+        for node, default in zip(nodes, (0.0, 1.0, 1.0, 0.0), strict=True)
+    )
+    gain = weight / (variance + argument(norm, "eps")).sqrt()
+    return gain, bias - mean * gain
+
+
+def _can_fold(module: GraphModule, layer: Node, readers: Counter[object]) -> bool:
+    entry = operators.weighted(layer)
+    if entry is None or sum(operator_name(user) != "sym_size" for user in layer.users) > 1:
+        return False
+    weight, bias = argument(layer, entry.weight), argument(layer, entry.bias)
+    if any(node and node.op != "get_attr" for node in (weight, bias)):
+        return False
+    takes_bias = any(formal.name == "bias" for formal in schema_arguments(layer))
+    # A norm works on axis 1, which holds the layer's channels only at the weight's own rank.
+    same_axis = layer.meta["val"].ndim == weight.meta["val"].ndim
+    return takes_bias and same_axis and readers[id(stored(module, weight))] <= 1
+
+
+def _fold(module: GraphModule, layer: Node, gain: Tensor, shift: Tensor) -> None:
+    weight = stored(module, argument(layer, "weight")).double()
+    entry = operators.weighted(layer)
+    if entry and entry.axis == 1:  # transposed: (groups * inputs, outputs of one group, ...)
+        groups = argument(layer, "groups")
+        blocks = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+        folded = blocks * gain.view(groups, 1, -1, 1)
+    else:
+        folded = weight.flatten(1) * gain[:, None]
+    if bias := argument(layer, "bias"):
+        shift = shift + stored(module, bias) * gain
+    layer.args = (
+        layer.args[0],
+        add_parameter(module, folded.reshape(weight.shape), layer, "weight"),
+        add_parameter(module, shift, layer, "bias"),
+        *layer.args[3:],
+    )

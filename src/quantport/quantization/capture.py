@@ -1,0 +1,218 @@
+"""Exports a float model, with a free batch size wherever the model allows one."""
+
+import copy
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice, product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+from torch.fx import GraphModule
+from torch.utils import _pytree as pytree
+
+from quantport.errors import QuantportError
+from quantport.quantization import operators
+from quantport.quantization.graphs import argument, is_float, layer_name, operator_name
+from quantport.quantization.rewrites import simplify
+from quantport.samples import Inputs, Item, Slot, as_tensor
+
+_EVAL_FIRST = "which changes its results; call model.eval() before exporting or quantizing"
+_MOST_GUESSES = 32
+
+
+def parameters_of(model: nn.Module) -> tuple[list[str], int]:
+    """The names of the positional parameters of `forward`, and how many have no default."""
+    names: list[str] = []
+    required = 0
+    for parameter in inspect.signature(model.forward).parameters.values():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            names += [f"{parameter.name}_{index}" for index in range(_MOST_GUESSES)]
+        elif parameter.kind <= parameter.POSITIONAL_OR_KEYWORD:
+            names.append(parameter.name)
+            required += parameter.default is parameter.empty
+    return names, max(required, 1)
+
+
+def export(model: nn.Module, first: Item) -> ExportedProgram:
+    """Exports a copy of `model`, for inputs like the calibration's first item."""
+    example, expected = _example(model, first)
+    _require_eval(model, example, expected)
+    if axes := _batch_axes(model, example):
+        with suppress(Exception):  # whatever stops this, a fixed batch size may still export
+            program = _export(model, _doubled(example, axes), axes)
+            # Tracing takes the batch to be above 1, and may have fixed it after all.
+            free = any(None in slot.shape for slot in slots_of(program))
+            if free and _same(_run(program.module(check_guards=False), example), expected):
+                return program
+    try:
+        return _export(model, example, [None] * len(example))
+    except Exception as error:
+        raise QuantportError(
+            f"torch.export cannot capture {type(model).__name__}: {_first_line(error)}; "
+            "make torch.export.export(model, inputs) work first"
+        ) from error
+
+
+def slots_of(program: ExportedProgram) -> list[Slot]:
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    slots = []
+    for name in program.graph_signature.user_inputs:
+        if isinstance(value := values.get(name), Tensor):
+            shape = tuple(_fixed_size(size) for size in value.shape)
+            slots.append(Slot(str(name), shape, value.dtype, _batch_axis(shape, slots)))
+    return slots
+
+
+def float_module(program: ExportedProgram) -> GraphModule:
+    """The program as a module with tensors of its own, and no writes through views."""
+    _require_float_inference(program)
+    module = _own_module(program)
+    nested = any(isinstance(child, GraphModule) for child in module.children())
+    if simplify(module.graph) or nested:
+        module = _own_module(program.run_decompositions({}))
+    return module
+
+
+def _own_module(program: ExportedProgram) -> GraphModule:
+    module = program.module(check_guards=False)
+    return _copy(GraphModule(module, module.graph), share_weights=False)
+
+
+def _fixed_size(size: int | torch.SymInt) -> int | None:
+    return None if isinstance(size, torch.SymInt) and size.node.expr.free_symbols else int(size)
+
+
+def _batch_axis(shape: Sequence[int | None], earlier: Sequence[Slot]) -> int:
+    """The first axis, unless it is fixed beside a free batch, as in the state of an LSTM."""
+    free_batch = bool(earlier) and earlier[0].shape[:1] == (None,)
+    return shape.index(None) if free_batch and None in shape else 0
+
+
+def _require_float_inference(program: ExportedProgram) -> None:
+    for node in program.graph.nodes:
+        name = operator_name(node)
+        if name.startswith("dequantize_"):
+            raise QuantportError("the model is already quantized; compile it as it is")
+        used = node.op == "placeholder" and node.users
+        if used and is_float(node) and node.meta["val"].dtype != torch.float32:
+            raise QuantportError(f"'{node.name}' is not float32; call model.float() first")
+        rate = argument(node, "p") or argument(node, "dropout")
+        drops = (argument(node, "train") and rate) or argument(node, "dropout_p")
+        tracks = name not in operators.BATCH_NORMS or argument(node, "running_mean")
+        if drops or (argument(node, "training") and tracks):
+            raise QuantportError(f"layer '{layer_name(node)}' is in training mode, {_EVAL_FIRST}")
+
+
+def _require_eval(model: nn.Module, example: Inputs, expected: Any) -> None:
+    training = [(name, each) for name, each in model.named_modules() if each.training]
+    if not training:
+        return
+    with suppress(Exception):  # batch norm cannot train on a single sample
+        if _same(_run(_copy(model, training=True), example), expected):
+            return
+    kinds = (nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd)
+    culprits = (f"layer '{name}'" for name, each in training if isinstance(each, kinds))
+    raise QuantportError(f"{next(culprits, 'the model')} is in training mode, {_EVAL_FIRST}")
+
+
+def _example(model: nn.Module, first: Item) -> tuple[Inputs, Any]:
+    """The first reading of the item that the model accepts, and what the model returns for it."""
+    errors = []
+    for example in _readings(model, first):
+        try:
+            return example, _run(_copy(model), example)
+        except Exception as error:
+            errors.append(error)
+    shapes = ", ".join(
+        f"{x.dtype} of shape {tuple(x.shape)}" for x in first.values if hasattr(x, "shape")
+    )
+    raise QuantportError(
+        f"the model does not accept {first.origin} ({shapes}): {_first_line(errors[0])}; "
+        "give samples that a float32 model on the CPU can be called with"
+    ) from errors[0]
+
+
+def _readings(model: nn.Module, first: Item) -> Iterator[Inputs]:
+    """With and without optional inputs, which may be labels; with and without a batch axis."""
+    names, required = parameters_of(model)
+    inputs = [as_tensor(value, first.origin) for value in first.values[:required]]
+    with suppress(QuantportError):
+        for value in first.values[required : len(names)]:
+            inputs.append(as_tensor(value, first.origin))
+    if not inputs[0].numel():
+        raise QuantportError(f"{first.origin} is empty; give at least one sample")
+    for count in range(len(inputs), required - 1, -1):
+        given = tuple(inputs[:count])
+        if first.stacked and all(x.ndim and len(x) for x in given):
+            yield tuple(x[:1] for x in given)
+            yield tuple(x[0] for x in given)
+        yield given
+        yield tuple(x[None] for x in given)
+
+
+def _batch_axes(model: nn.Module, example: Inputs) -> Sequence[int | None] | None:
+    """For each input, the axis along which the model accepts more samples."""
+    if not example[0].ndim:
+        return None
+    choices = [
+        [*(axis for axis, size in enumerate(x.shape) if size == len(example[0])), None]
+        for x in example[1:]
+    ]
+    for axes in islice(product([0], *choices), _MOST_GUESSES):
+        with suppress(Exception):
+            _run(_copy(model), _doubled(example, axes))
+            return axes
+    return None
+
+
+def _doubled(example: Inputs, axes: Sequence[int | None]) -> Inputs:
+    pairs = zip(example, axes, strict=True)
+    return tuple(x if axis is None else torch.cat([x, x], axis) for x, axis in pairs)
+
+
+def _export(model: nn.Module, example: Inputs, axes: Sequence[int | None]) -> ExportedProgram:
+    example = tuple(x.clone() for x in example)
+    shapes = torch.export.ShapesCollection()
+    for x, axis in zip(example, axes, strict=True):
+        if axis is not None:
+            shapes[x] = {axis: Dim.AUTO}
+    with torch.no_grad():
+        return torch.export.export(_copy(model), example, dynamic_shapes=shapes)
+
+
+def _copy(model: Any, training: bool = False, share_weights: bool = True) -> Any:
+    """A copy that can run without changing `model`; in eval mode, unless `training`."""
+    kept: dict[int, Any] = {id(x): x for x in model.parameters() if share_weights}
+    for module in model.modules():  # deepcopy refuses computed tensors, such as a pruned weight
+        computed = [x for x in vars(module).values() if isinstance(x, Tensor) and not x.is_leaf]
+        computed += [x for x in module.buffers(recurse=False) if not x.is_leaf]
+        kept.update({id(x): x.detach().clone() for x in computed})
+    twin = copy.deepcopy(model, kept)
+    for module in twin.modules():
+        module.training &= training
+    return twin
+
+
+def _run(model: nn.Module, inputs: Inputs) -> Any:
+    """Calls the model, and leaves its buffers, the inputs and the random generator as they were."""
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        return torch.func.functional_call(model, buffers, tuple(x.clone() for x in inputs))
+
+
+def _same(actual: Any, expected: Any) -> bool:
+    ours, theirs = (
+        [x.double() for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
+        for result in (actual, expected)
+    )
+    return [x.shape for x in ours] == [x.shape for x in theirs] and all(
+        (x - y).nan_to_num().norm() <= 1e-4 * y.nan_to_num().norm()
+        for x, y in zip(ours, theirs, strict=True)
+    )
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

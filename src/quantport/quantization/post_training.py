@@ -1,0 +1,80 @@
+"""Post-training quantization: export, calibrate, convert."""
+
+from collections.abc import Iterable, Mapping
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Interpreter
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+from quantport import samples
+from quantport.errors import QuantportError
+from quantport.quantization import capture
+from quantport.quantization.graphs import stored
+from quantport.quantization.overrides import Selector
+from quantport.quantization.quantizer import DEFAULT_RANGES, Quantizer
+
+_WHAT = "the calibration data"
+
+
+def quantize(
+    model: nn.Module | ExportedProgram,
+    calibration: samples.Samples,
+    scheme: str = "a8w8",
+    *,
+    overrides: Mapping[Selector, str] | None = None,
+    ranges: str = DEFAULT_RANGES,
+) -> GraphModule:
+    """Returns a quantized copy of `model`: an ordinary PT2E module that PyTorch can call.
+
+    Args:
+        model: a float module in eval mode, or its exported program.
+        calibration: typical inputs: an iterable of tensors or tuples such as a `DataLoader`, one
+            stack of samples, or the path of a data file. Trailing labels are ignored.
+        scheme, overrides, ranges: as for `Quantizer`.
+    """
+    quantizer = Quantizer(scheme, overrides=overrides, ranges=ranges)
+    items: Iterable[samples.Item]
+    if isinstance(model, ExportedProgram):
+        program = model
+        items = samples.items(calibration, [slot.name for slot in capture.slots_of(model)], _WHAT)
+    elif isinstance(model, nn.Module):
+        names, required = capture.parameters_of(model)
+        rest = samples.items(calibration, names, _WHAT, required)
+        first = next(rest)
+        program, items = capture.export(model, first), chain([first], rest)
+    else:
+        raise QuantportError(
+            f"quantize takes an nn.Module or an ExportedProgram, not {type(model).__name__}"
+        )
+    # Ours first: prepare_pt2e starts by folding whatever batch norms it finds, valid or not.
+    module = quantizer.transform_for_annotation(capture.float_module(program))
+    prepared = prepare_pt2e(module, quantizer)
+    _calibrate(prepared, samples.batches(items, capture.slots_of(program)))
+    converted = convert_pt2e(prepared)
+    # A new module takes only the tensors that the graph still reads.
+    return GraphModule(converted, converted.graph).eval().requires_grad_(False)
+
+
+@torch.no_grad()
+def _calibrate(prepared: GraphModule, batches: Iterable[samples.Inputs]) -> None:
+    """Runs the batches in order, then puts any state back as it was."""
+    tensors = [stored(prepared, node) for node in prepared.graph.find_nodes(op="get_attr")]
+    before = [(x, x.clone()) for x in tensors if isinstance(x, Tensor)]
+    # A program exported with a number or a flag among its inputs has that value built in.
+    inputs = [node.meta.get("val") for node in prepared.graph.find_nodes(op="placeholder")]
+    interpreter = Interpreter(prepared)
+    interpreter.extra_traceback = False
+    for batch in batches:
+        given = iter(batch)
+        values = [next(given) if isinstance(value, Tensor) else value for value in inputs]
+        try:
+            interpreter.run(*values, enable_io_processing=False)
+        except (RuntimeError, IndexError) as error:
+            raise QuantportError(
+                f"the model fails on {_WHAT}: {error}; check the samples' shapes and values"
+            ) from error
+    for tensor, value in before:
+        tensor.copy_(value)

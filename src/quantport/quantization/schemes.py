@@ -1,0 +1,47 @@
+"""The schemes: which integers stand for activations and for weights."""
+
+from dataclasses import dataclass
+
+import torch
+
+from quantport.errors import QuantportError
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The integers that a tensor is rounded to."""
+
+    dtype: torch.dtype
+    low: int
+    high: int
+    symmetric: bool
+    headroom: float = 1.0  # widens the calibrated range, for values that calibration did not see
+
+    @property
+    def steps(self) -> int:
+        return self.high - self.low
+
+
+@dataclass(frozen=True)
+class Scheme:
+    activations: Grid
+    weights: Grid
+
+
+_A8 = Grid(torch.int8, -128, 127, symmetric=False)
+_A16 = Grid(torch.int16, -32768, 32767, symmetric=True, headroom=1.25)
+_W8 = Grid(torch.int8, -127, 127, symmetric=True)
+_W4 = Grid(torch.int8, -7, 7, symmetric=True)
+BIAS = Grid(torch.int32, -(2**31), 2**31 - 1, symmetric=True)
+
+SCHEMES = {
+    "a8w8": Scheme(_A8, _W8),
+    "a16w8": Scheme(_A16, _W8),
+    "a8w4": Scheme(_A8, _W4),
+}
+
+
+def scheme_named(name: str) -> Scheme:
+    if name not in SCHEMES:
+        raise QuantportError(f"unknown scheme {name!r}; choose one of {', '.join(SCHEMES)}")
+    return SCHEMES[name]
