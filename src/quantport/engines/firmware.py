@@ -7,6 +7,7 @@ from string import Template
 
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import SymbolTableSection
 
 from quantport.engines import toolchain
 from quantport.engines.cores import Core
@@ -69,7 +70,8 @@ def _read(module: CModule, image: bytes) -> Firmware:
     elf = ELFFile(BytesIO(image))
     symbols = {
         symbol.name: symbol["st_value"]
-        for table in elf.iter_sections("SHT_SYMTAB")
+        for table in elf.iter_sections()
+        if isinstance(table, SymbolTableSection)
         for symbol in table.iter_symbols()
         if symbol["st_shndx"] != "SHN_UNDEF"
     }

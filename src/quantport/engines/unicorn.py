@@ -6,6 +6,7 @@ from functools import cache
 import capstone
 import unicorn
 from unicorn import arm_const
+from unicorn.unicorn_py3 import Uc  # `unicorn.Uc` is this too, but has the types of Python 2
 
 from quantport.engines import timing
 from quantport.engines.cores import Core
@@ -31,7 +32,7 @@ class Unicorn:
         self.core = core
         self.firmware = firmware
         model = getattr(arm_const, f"UC_CPU_ARM_{core.model}")
-        self.cpu = unicorn.Uc(unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB, model)
+        self.cpu = Uc(unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB, model)
         flash_end = max(address + len(data) for address, data in firmware.sections.items())
         for start, size, access in [
             (_RETURN, 0, _CODE),
