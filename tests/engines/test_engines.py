@@ -55,7 +55,7 @@ def test_state_carries_over_until_reset(where, compiler):
 @pytest.mark.parametrize(
     "where",
     [
-        *(quick := ["host", "cortex-m0plus", "cortex-m4"]),
+        *(quick := ["host", "cortex-m0plus", "cortex-m55"]),
         *(pytest.param(core, marks=pytest.mark.slow) for core in CORES if core not in quick),
     ],
 )

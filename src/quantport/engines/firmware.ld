@@ -3,14 +3,19 @@ ENTRY($run_function)
 EXTERN($functions)
 quantport_stack_top = $stack_top;
 
+MEMORY {
+    MONITOR : ORIGIN = 0, LENGTH = 64K
+    FLASH : ORIGIN = $flash, LENGTH = $flash_size
+}
+
 SECTIONS {
-    .monitor 0 : { KEEP(*(.monitor.vectors)) KEEP(*(.monitor.text)) *monitor.o(.text* .rodata*) }
+    .monitor : { KEEP(*(.monitor.vectors)) *(.monitor.text) *monitor.o(.text* .rodata*) } > MONITOR
 
     /* The run function has pages to itself, so that the MPU can tell when control leaves it. */
-    .run $flash : { *(.text.$run_function) }
-    .text ALIGN(4096) : { *(.text*) }
-    .rodata : { *(.rodata*) }
-    .data : { *(.data* .bss* COMMON) }
+    .run : { *(.text.$run_function) } > FLASH
+    .text : ALIGN(4096) { *(.text*) } > FLASH
+    .rodata : { *(.rodata*) } > FLASH
+    .data : { *(.data* .bss* COMMON) } > FLASH
 
-    /DISCARD/ : { *(.ARM.exidx* .ARM.extab*) }
+    /DISCARD/ : { *(.ARM.exidx* .ARM.extab* .debug*) }
 }

@@ -62,6 +62,7 @@ def _linker_script(module: CModule) -> str:
         run_function=module.run_function,
         functions=" ".join(module.functions),
         flash=FLASH.start,
+        flash_size=len(FLASH),
         stack_top=STACK.stop,
     )
 
