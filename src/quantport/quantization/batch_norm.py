@@ -1,17 +1,22 @@
 """Folds batch norms into the layer before them, where that computes the same."""
 
+import warnings
 from collections import Counter
+from operator import getitem
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
+from quantport.errors import QuantportError
 from quantport.quantization import operators
 from quantport.quantization.graphs import (
     add_call,
     add_parameter,
     argument,
     first_operand,
+    layer_name,
     operator_name,
     schema_arguments,
     stored,
@@ -34,6 +39,7 @@ def fold_batch_norms(module: GraphModule) -> None:
             continue
         result, affine = _result(norm), _affine(module, norm)
         if result is None or affine is None:
+            _hide_from_torchao(norm)
             continue
         layer = first_operand(norm)
         if _can_fold(module, layer, readers):
@@ -47,6 +53,44 @@ def fold_batch_norms(module: GraphModule) -> None:
             result.replace_all_uses_with(add_call(result, aten.add.Tensor, scaled, shift))
         for node in [*norm.users, norm]:
             graph.erase_node(node)
+
+
+def check_earlier_folding(module: GraphModule) -> None:
+    """`prepare_pt2e` folds norms before it asks the quantizer, also where that is not valid.
+
+    Their statistics stay behind in the module, which shows that it has done so.
+    """
+    read = {node.target for node in module.graph.find_nodes(op="get_attr") if node.users}
+    names = [name for name, _ in module.named_buffers() if name.endswith("running_mean")]
+    if read.issuperset(names):
+        return
+    advice = "call quantizer.transform_for_annotation(module) before prepare_pt2e"
+    layers = {node: entry for node in module.graph.nodes if (entry := operators.weighted(node))}
+    for layer, entry in layers.items():
+        if len(argument(layer, entry.weight).users) > 1:
+            raise QuantportError(
+                f"layer '{layer_name(layer)}' runs more than once, and prepare_pt2e folds "
+                f"batch norms into such layers wrongly; {advice}"
+            )
+    if branching := [layer_name(layer) for layer in layers if _reader_count(layer) > 1]:
+        warnings.warn(
+            f"if one of {branching} feeds both a batch norm and something else, "
+            f"prepare_pt2e has folded that norm wrongly; {advice}",
+            stacklevel=4,
+        )
+
+
+def _hide_from_torchao(norm: Node) -> None:
+    """Respells a norm that cannot be folded, since torchao would try and crash."""
+    if norm.target is aten.batch_norm.default:
+        native = add_call(norm, aten.native_batch_norm.default, *norm.args[:-1])
+        native.meta["val"] = (norm.meta["val"],)
+        norm.target, norm.args = getitem, (native, 0)
+
+
+def _reader_count(layer: Node) -> int:
+    readers = [user for user in layer.users if operator_name(user) not in operators.SHAPE_ONLY]
+    return tree_leaves([(user.args, user.kwargs) for user in readers]).count(layer)
 
 
 def _result(norm: Node) -> Node | None:
@@ -71,7 +115,7 @@ def _affine(module: GraphModule, norm: Node) -> tuple[Tensor, Tensor] | None:
 
 def _can_fold(module: GraphModule, layer: Node, readers: Counter[object]) -> bool:
     entry = operators.weighted(layer)
-    if entry is None or sum(operator_name(user) != "sym_size" for user in layer.users) > 1:
+    if entry is None or _reader_count(layer) > 1:
         return False
     weight, bias = argument(layer, entry.weight), argument(layer, entry.bias)
     if any(node and node.op != "get_attr" for node in (weight, bias)):

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice, product
@@ -77,8 +78,13 @@ def float_module(program: ExportedProgram) -> GraphModule:
 
 
 def _own_module(program: ExportedProgram) -> GraphModule:
-    module = program.module(check_guards=False)
-    return _copy(GraphModule(module, module.graph), share_weights=False)
+    unlifted = program.module(check_guards=False)
+    module = GraphModule(unlifted, unlifted.graph)
+    copies: dict[int, Any] = {}  # tied weights stay tied
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        owner, _, field = name.rpartition(".")
+        setattr(module.get_submodule(owner), field, copy.deepcopy(tensor, copies))
+    return module
 
 
 def _fixed_size(size: int | torch.SymInt) -> int | None:
@@ -179,13 +185,14 @@ def _export(model: nn.Module, example: Inputs, axes: Sequence[int | None]) -> Ex
     for x, axis in zip(example, axes, strict=True):
         if axis is not None:
             shapes[x] = {axis: Dim.AUTO}
-    with torch.no_grad():
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*_flat_weights")  # said of every recurrent layer
         return torch.export.export(_copy(model), example, dynamic_shapes=shapes)
 
 
-def _copy(model: Any, training: bool = False, share_weights: bool = True) -> Any:
+def _copy(model: Any, training: bool = False) -> Any:
     """A copy that can run without changing `model`; in eval mode, unless `training`."""
-    kept: dict[int, Any] = {id(x): x for x in model.parameters() if share_weights}
+    kept: dict[int, Any] = {id(x): x for x in model.parameters()}
     for module in model.modules():  # deepcopy refuses computed tensors, such as a pruned weight
         computed = [x for x in vars(module).values() if isinstance(x, Tensor) and not x.is_leaf]
         computed += [x for x in module.buffers(recurse=False) if not x.is_leaf]

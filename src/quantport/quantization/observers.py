@@ -52,7 +52,7 @@ class ActivationObserver(Observer):
             low, high = map(float, values.aminmax())
             if math.isnan(low):
                 raise self._not_finite()
-            if math.isinf(low) or math.isinf(high):  # a mask: it saturates, as it should
+            if math.isinf(low) or math.isinf(high):  # a mask, which no range could hold
                 values = values.nan_to_num(posinf=0, neginf=0)
                 low, high = map(float, values.aminmax())
             self._record(values, low, high)

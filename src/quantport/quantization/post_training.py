@@ -40,7 +40,7 @@ def quantize(
     if isinstance(model, ExportedProgram):
         program = model
         items = samples.items(calibration, [slot.name for slot in capture.slots_of(model)], _WHAT)
-    elif isinstance(model, nn.Module):
+    elif isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule):
         names, required = capture.parameters_of(model)
         rest = samples.items(calibration, names, _WHAT, required)
         first = next(rest)

@@ -10,7 +10,7 @@ from torchao.quantization.pt2e import quantizer as pt2e
 
 from quantport.errors import QuantportError
 from quantport.quantization import operators
-from quantport.quantization.batch_norm import fold_batch_norms
+from quantport.quantization.batch_norm import check_earlier_folding, fold_batch_norms
 from quantport.quantization.graphs import argument, layer_name
 from quantport.quantization.observers import (
     ActivationObserver,
@@ -58,10 +58,11 @@ class Quantizer(pt2e.Quantizer):
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         """Makes in-place operators plain and folds batch norms. Safe to call twice."""
         if not model.meta.get("quantport_transformed"):
+            check_earlier_folding(model)
             self._overrides.check(model.graph)
         for write in simplify(model.graph):
             raise QuantportError(
-                f"layer '{layer_name(write)}' writes in place to a tensor with other views; "
+                f"layer '{layer_name(write)}' writes in place to a view or a buffer; "
                 "call run_decompositions({}) on the exported program before preparing it"
             )
         fold_batch_norms(model)
@@ -81,7 +82,9 @@ class Quantizer(pt2e.Quantizer):
                 _annotation(site[1]).input_qspec_map[site[0]] = spec
         # torchao does not tell a quantizer whether it prepares for training, but it turns this
         # kind of spec into a fake quantizer only then.
-        probe = pt2e.FixedQParamsQuantizationSpec(torch.int8, 1.0, 0, -128, 127)
+        probe = pt2e.FixedQParamsQuantizationSpec(
+            torch.int8, 1.0, 0, -128, 127, torch.per_tensor_affine
+        )
         _annotation(model.graph.output_node()).output_qspec = probe
         return model
 

@@ -18,7 +18,7 @@ aten = torch.ops.aten
 def simplify(graph: Graph) -> list[Node]:
     """Drops calls that do nothing and makes in-place calls plain.
 
-    Returns the writes that must stay in place, since they are seen through another view.
+    Returns the writes that must stay in place, since a view or a later call sees them.
     """
     for node in list(graph.nodes):
         if operator_name(node) == "_assert_tensor_metadata":
@@ -58,7 +58,7 @@ def _is_view(node: Node) -> bool:
 
 
 def _make_plain(node: Node, order: dict[Node, int]) -> bool:
-    base = written = first_operand(node)
+    base = first_operand(node)
     while _is_view(base):
         base = first_operand(base)
     aliases = [base]
@@ -75,12 +75,7 @@ def _make_plain(node: Node, order: dict[Node, int]) -> bool:
         return True
     packet = getattr(aten, operator_name(node).removesuffix("_"), None)
     plain = getattr(packet, getattr(node.target, "_overloadname", ""), None)
-    if plain is None or (base.op == "get_attr" and base is not written):
+    if plain is None or base.op == "get_attr":
         return False
     node.target = plain
-    if written.op == "get_attr":
-        with node.graph.inserting_after(node):
-            update = node.graph.call_function(aten.copy_.default, (written, node))
-        update.meta.update(node.meta)
-        order[update] = order[node]
     return True
