@@ -101,6 +101,14 @@ def test_state_carries_over_and_calibration_leaves_it_alone(step):
     assert snr(torch.cat([model(each) for each in x]), actual) > 28
 
 
+def test_a_program_does_not_share_unsaved_state_with_its_result():
+    model, x = Lambda(by_copy), torch.ones(1, 4)
+    model.register_buffer("state", torch.zeros(1, 4), persistent=False)
+    quantized = qp.quantize(torch.export.export(model, (x,)), x)
+    quantized(x)
+    assert quantized.state.all() and not model.state.any()
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()

@@ -11,16 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
-from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
 from quantport.errors import QuantportError
-from quantport.quantization import operators
-from quantport.quantization.graphs import argument, is_float, layer_name, operator_name
-from quantport.quantization.rewrites import simplify
-from quantport.samples import Inputs, Item, Slot, as_tensor
+from quantport.quantization.exported import EVAL_FIRST, slots_of
+from quantport.samples import Inputs, Item, as_tensor
 
-_EVAL_FIRST = "which changes its results; call model.eval() before exporting or quantizing"
 _MOST_GUESSES = 32
 
 
@@ -57,61 +53,6 @@ def export(model: nn.Module, first: Item) -> ExportedProgram:
         ) from error
 
 
-def slots_of(program: ExportedProgram) -> list[Slot]:
-    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
-    slots = []
-    for name in program.graph_signature.user_inputs:
-        if isinstance(value := values.get(name), Tensor):
-            shape = tuple(_fixed_size(size) for size in value.shape)
-            slots.append(Slot(str(name), shape, value.dtype, _batch_axis(shape, slots)))
-    return slots
-
-
-def float_module(program: ExportedProgram) -> GraphModule:
-    """The program as a module with tensors of its own, and no writes through views."""
-    _require_float_inference(program)
-    module = _own_module(program)
-    nested = any(isinstance(child, GraphModule) for child in module.children())
-    if simplify(module.graph) or nested:
-        module = _own_module(program.run_decompositions({}))
-    return module
-
-
-def _own_module(program: ExportedProgram) -> GraphModule:
-    unlifted = program.module(check_guards=False)
-    module = GraphModule(unlifted, unlifted.graph)
-    copies: dict[int, Any] = {}  # tied weights stay tied
-    for name, tensor in module.state_dict(keep_vars=True).items():
-        owner, _, field = name.rpartition(".")
-        setattr(module.get_submodule(owner), field, copy.deepcopy(tensor, copies))
-    return module
-
-
-def _fixed_size(size: int | torch.SymInt) -> int | None:
-    return None if isinstance(size, torch.SymInt) and size.node.expr.free_symbols else int(size)
-
-
-def _batch_axis(shape: Sequence[int | None], earlier: Sequence[Slot]) -> int:
-    """The first axis, unless it is fixed beside a free batch, as in the state of an LSTM."""
-    free_batch = bool(earlier) and earlier[0].shape[:1] == (None,)
-    return shape.index(None) if free_batch and None in shape else 0
-
-
-def _require_float_inference(program: ExportedProgram) -> None:
-    for node in program.graph.nodes:
-        name = operator_name(node)
-        if name.startswith("dequantize_"):
-            raise QuantportError("the model is already quantized; compile it as it is")
-        used = node.op == "placeholder" and node.users
-        if used and is_float(node) and node.meta["val"].dtype != torch.float32:
-            raise QuantportError(f"'{node.name}' is not float32; call model.float() first")
-        rate = argument(node, "p") or argument(node, "dropout")
-        drops = (argument(node, "train") and rate) or argument(node, "dropout_p")
-        tracks = name not in operators.BATCH_NORMS or argument(node, "running_mean")
-        if drops or (argument(node, "training") and tracks):
-            raise QuantportError(f"layer '{layer_name(node)}' is in training mode, {_EVAL_FIRST}")
-
-
 def _require_eval(model: nn.Module, example: Inputs, expected: Any) -> None:
     training = [(name, each) for name, each in model.named_modules() if each.training]
     if not training:
@@ -121,7 +62,7 @@ def _require_eval(model: nn.Module, example: Inputs, expected: Any) -> None:
             return
     kinds = (nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd)
     culprits = (f"layer '{name}'" for name, each in training if isinstance(each, kinds))
-    raise QuantportError(f"{next(culprits, 'the model')} is in training mode, {_EVAL_FIRST}")
+    raise QuantportError(f"{next(culprits, 'the model')} is in training mode, {EVAL_FIRST}")
 
 
 def _example(model: nn.Module, first: Item) -> tuple[Inputs, Any]:
@@ -181,7 +122,7 @@ def _doubled(example: Inputs, axes: Sequence[int | None]) -> Inputs:
 
 def _export(model: nn.Module, example: Inputs, axes: Sequence[int | None]) -> ExportedProgram:
     example = tuple(x.clone() for x in example)
-    shapes = torch.export.ShapesCollection()
+    shapes: Any = torch.export.ShapesCollection()
     for x, axis in zip(example, axes, strict=True):
         if axis is not None:
             shapes[x] = {axis: Dim.AUTO}

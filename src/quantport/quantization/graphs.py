@@ -12,7 +12,8 @@ def operator_name(node: Node) -> str:
     """`add` for any overload of `aten.add`; empty for a node that is no call."""
     if node.op != "call_function":
         return ""
-    return getattr(node.target, "overloadpacket", node.target).__name__
+    function: Any = getattr(node.target, "overloadpacket", node.target)
+    return function.__name__
 
 
 def argument(node: Node, name: str, default: Any = None) -> Any:

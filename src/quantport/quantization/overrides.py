@@ -53,7 +53,7 @@ def _modules(node: Node) -> Iterator[tuple[str, str]]:
         yield path, kinds.get(path, "")
 
 
-def _class_names(kind: type) -> Iterator[str]:
+def _class_names(kind: type[nn.Module]) -> Iterator[str]:
     yield f"{kind.__module__}.{kind.__qualname__}"
     for subclass in kind.__subclasses__():
         yield from _class_names(subclass)

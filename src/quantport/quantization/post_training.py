@@ -12,6 +12,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from quantport import samples
 from quantport.errors import QuantportError
 from quantport.quantization import capture
+from quantport.quantization.exported import float_module, slots_of
 from quantport.quantization.graphs import stored
 from quantport.quantization.overrides import Selector
 from quantport.quantization.quantizer import DEFAULT_RANGES, Quantizer
@@ -39,7 +40,7 @@ def quantize(
     items: Iterable[samples.Item]
     if isinstance(model, ExportedProgram):
         program = model
-        items = samples.items(calibration, [slot.name for slot in capture.slots_of(model)], _WHAT)
+        items = samples.items(calibration, [slot.name for slot in slots_of(model)], _WHAT)
     elif isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule):
         names, required = capture.parameters_of(model)
         rest = samples.items(calibration, names, _WHAT, required)
@@ -50,9 +51,9 @@ def quantize(
             f"quantize takes an nn.Module or an ExportedProgram, not {type(model).__name__}"
         )
     # Ours first: prepare_pt2e starts by folding whatever batch norms it finds, valid or not.
-    module = quantizer.transform_for_annotation(capture.float_module(program))
+    module = quantizer.transform_for_annotation(float_module(program))
     prepared = prepare_pt2e(module, quantizer)
-    _calibrate(prepared, samples.batches(items, capture.slots_of(program)))
+    _calibrate(prepared, samples.batches(items, slots_of(program)))
     converted = convert_pt2e(prepared)
     # A new module takes only the tensors that the graph still reads.
     return GraphModule(converted, converted.graph).eval().requires_grad_(False)
