@@ -5,7 +5,7 @@ so a target spells those few and gains every composite built from them, already 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -109,6 +109,16 @@ class Expr:
 
         visit(self)
         return list(order)
+
+    def substitute(self, operands: Sequence["Expr"]) -> "Expr":
+        """The expression with each operand replaced."""
+        new: dict[Expr, Expr] = {}
+        for expr in self.walk():
+            args = tuple(new[arg] for arg in expr.args)
+            new[expr] = (
+                operands[expr.detail] if expr.kind == "operand" else replace(expr, args=args)
+            )
+        return new[self]
 
     def evaluate(self, operands: Sequence[np.ndarray]) -> np.ndarray:
         values: dict[Expr, np.ndarray] = {}

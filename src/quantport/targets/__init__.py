@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 class Target:
     module: str  # under `quantport.targets`; it defines `build(request)`
     summary: str
+    options: tuple[str, ...] = ()  # the further keywords that `compile` takes for it
 
     def build(self, request: "Request") -> "Build":
         return import_module(f"{__name__}.{self.module}").build(request)

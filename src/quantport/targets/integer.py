@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from quantport import ir
-from quantport.errors import QuantportError
 from quantport.lowering import lower
 from quantport.passes import optimize
 from quantport.targets.interface import Build, Request, TensorSpec
@@ -23,11 +22,6 @@ class IntegerBuild(Build):
         self.inputs = [_spec(port) for port in self.graph.inputs]
         self.outputs = [_spec(port) for port in self.graph.outputs]
         self.float_layers = list(dict.fromkeys(n.layer for n in self.graph.nodes if _is_float(n)))
-        if request.integer_only and self.float_layers:
-            raise QuantportError(
-                f"these layers compute in float: {', '.join(self.float_layers)}. Quantize the "
-                "model with quantport.quantize, or compile it without integer_only."
-            )
 
     @abstractmethod
     def execute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:

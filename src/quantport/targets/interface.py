@@ -18,7 +18,7 @@ class TensorSpec:
     """An input or output as the device sees it; `real = (stored - zero_point) * scale`."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[int | str, ...]  # a dynamic axis has a name instead of a size
     dtype: "torch.dtype"
     scale: float | None = None
     zero_point: int | None = None
@@ -29,7 +29,6 @@ class Request:
     program: "Program"
     target: str
     name: str
-    integer_only: bool = False
     options: Mapping[str, Any] = field(default_factory=dict)  # those particular to the target
 
 
@@ -52,6 +51,7 @@ class Costs:
     layers: Sequence[LayerCost] = ()
     flash: int | None = None
     ram: int | None = None  # the arena
+    ram_lower_bound: int | None = None  # no plan for these steps needs less
     stack: int | None = None
     cycles: int | None = None
     instructions: int | None = None

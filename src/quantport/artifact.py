@@ -1,0 +1,168 @@
+"""`compile`, and the compiled model that it returns."""
+
+import os
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from quantport import report
+from quantport.errors import QuantportError
+from quantport.frontend import Program, Source, capture
+from quantport.samples import as_tensor, shaped_like
+from quantport.targets import find_target
+from quantport.targets.interface import Build, Request, TensorSpec
+
+
+def compile(
+    source: Source,
+    example_inputs: Any = None,
+    *,
+    target: str,
+    name: str = "model",
+    integer_only: bool = False,
+    dynamic_shapes: Any = None,
+    **options: Any,
+) -> "Artifact":
+    """Compiles a quantized module, an `ExportedProgram` or a `.pt2` file for `target`.
+
+    `name` prefixes the files and the C symbols. `integer_only` refuses a model with float
+    arithmetic left. `dynamic_shapes` is as in `torch.export`. `options` are the target's own.
+    """
+    backend = find_target(target)
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+        raise QuantportError(
+            f"the name {name!r} cannot prefix C symbols. Use a letter, then letters, digits and _."
+        )
+    if unknown := sorted(options.keys() - backend.options):
+        known = ", ".join(backend.options) or "none"
+        raise QuantportError(
+            f"target {target!r} has no option {unknown[0]!r}. Its options: {known}."
+        )
+    request = Request(capture(source, example_inputs, dynamic_shapes), target, name, options)
+    build = backend.build(request)
+    if integer_only and build.float_layers:
+        raise QuantportError(
+            f"these layers compute in float: {', '.join(build.float_layers)}. Quantize the model "
+            "with quantport.quantize, or compile it without integer_only."
+        )
+    return Artifact(request.program, build, name, target)
+
+
+class Artifact:
+    """A model compiled for one target. Calling it runs that target's engine."""
+
+    def __init__(self, program: Program, build: Build, name: str, target: str) -> None:
+        self._program, self._build = program, build
+        self._report: report.Report | None = None
+        self.name, self.target = name, target
+        self.inputs, self.outputs = build.inputs, build.outputs
+
+    def __repr__(self) -> str:
+        return f"<quantport.Artifact {self.name!r} for {self.target}>"
+
+    def __call__(self, *inputs: Any) -> Any:
+        """Takes and returns what the PyTorch model does. State carries over until `reset`."""
+        given = pytree.tree_leaves(inputs)
+        if len(given) != len(self.inputs):
+            names = ", ".join(spec.name for spec in self.inputs)
+            raise QuantportError(
+                f"the model takes {len(self.inputs)} inputs ({names}), not {len(given)}."
+            )
+        results = self._build.run(list(map(_to_device, given, self.inputs)))
+        outputs = map(_from_device, results, self.outputs, self._program.output_dtypes)
+        return pytree.tree_unflatten(outputs, self._program.exported.call_spec.out_spec)
+
+    def reset(self) -> None:
+        """Restores the state that the model had when it was compiled."""
+        self._build.reset()
+
+    def verify(self, samples: Any) -> "report.Verification":
+        """Compares the target's results with PyTorch's, and finds the first layer that departs."""
+        return report.verify(
+            self._program, self._build, shaped_like(samples, self._program.examples)
+        )
+
+    def report(self) -> "report.Report":
+        """Flash, RAM, cycles and MACs, in total and by layer. It builds and runs the model once."""
+        self._report = self._report or report.summarize(self.name, self.target, self._build)
+        return self._report
+
+    def save(self, directory: str | os.PathLike[str]) -> list[Path]:
+        """Writes the target's files and the reports, and returns their paths."""
+        try:
+            summary = self.report()
+        except QuantportError:  # saving needs no compiler or emulator
+            summary = report.summarize(self.name, self.target, self._build, measure=False)
+        reports = {
+            "report.json": summary.to_json().encode(),
+            "report.html": summary.to_html().encode(),
+        }
+        return _write_all(Path(directory), self._build.files() | reports)
+
+
+def _to_device(given: Any, spec: TensorSpec) -> np.ndarray:
+    x = as_tensor(given, f"input {spec.name!r}").detach().cpu()
+    fixed = (
+        isinstance(size, int) and size != got
+        for size, got in zip(spec.shape, x.shape, strict=False)
+    )
+    if x.dim() != len(spec.shape) or any(fixed):
+        raise QuantportError(
+            f"input {spec.name!r} has shape {tuple(x.shape)}, but the model was compiled for "
+            f"{spec.shape}. Pass that shape, or compile with another example."
+        )
+    is_real = spec.scale is not None or spec.dtype.is_floating_point
+    if x.is_floating_point() != is_real:
+        wanted = "floats" if is_real else "integers"
+        raise QuantportError(
+            f"input {spec.name!r} is {x.dtype}. Pass {wanted}, as to the PyTorch model."
+        )
+    if spec.scale is not None:
+        if x.isnan().any():
+            raise QuantportError(f"input {spec.name!r} holds NaN, which has no code. Remove it.")
+        limits = torch.iinfo(spec.dtype)
+        x = (torch.round(x.float() * (1 / spec.scale)) + spec.zero_point).clamp(
+            limits.min, limits.max
+        )
+    elif not is_real and not torch.equal(x.to(spec.dtype).to(x.dtype), x):
+        raise QuantportError(
+            f"input {spec.name!r} does not fit {spec.dtype}. Keep it in that range."
+        )
+    return x.to(spec.dtype).numpy()
+
+
+def _from_device(result: np.ndarray, spec: TensorSpec, dtype: torch.dtype) -> Tensor:
+    y = torch.from_numpy(np.array(result, order="C"))
+    if spec.scale is not None:
+        y = (y.float() - spec.zero_point) * spec.scale
+    return y.to(dtype)
+
+
+def _write_all(directory: Path, files: Mapping[str, bytes]) -> list[Path]:
+    """Writes beside the destination first, so that a failure leaves the folder as it was."""
+    paths = [directory / name for name in files]
+    try:
+        if taken := next((path for path in paths if path.is_dir()), None):
+            raise IsADirectoryError(0, f"{taken} is a folder")
+        existing = next(
+            path for path in (directory, *directory.absolute().parents) if path.exists()
+        )
+        with tempfile.TemporaryDirectory(prefix=".quantport-", dir=existing) as staging:
+            drafts = [Path(staging, str(index)) for index in range(len(files))]
+            for draft, contents in zip(drafts, files.values(), strict=True):
+                draft.write_bytes(contents)
+            for draft, path in zip(drafts, paths, strict=True):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                draft.replace(path)
+    except OSError as error:
+        raise QuantportError(
+            f"cannot write to {directory}: {error.strerror}. Choose a writable folder with room."
+        ) from error
+    return paths

@@ -1,0 +1,61 @@
+"""Loads a `.pt2` without unpickling anything but tensors."""
+
+import io
+import json
+import os
+import pickle
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.ao.quantization.fx._decomposed  # defines the operators that quantized files name
+from torch.export import ExportedProgram
+from torch.export.pt2_archive import PT2ArchiveReader, constants
+
+from quantport.errors import QuantportError
+
+
+def load(path: str | os.PathLike[str]) -> ExportedProgram:
+    try:
+        contents = Path(path).read_bytes()
+    except OSError as error:
+        raise QuantportError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    try:
+        with PT2ArchiveReader(io.BytesIO(contents)) as archive:
+            _refuse_code(archive)
+        return torch.export.load(io.BytesIO(contents))
+    except pickle.UnpicklingError:
+        raise QuantportError(
+            f"{path} holds pickled objects or compiled code, which could run anything. If you "
+            "trust it, open it with torch.export.load and pass the program to quantport.compile."
+        ) from None
+    except Exception as error:  # a damaged archive fails in any of PyTorch's readers
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0]
+        raise QuantportError(
+            f"{path} is not a readable .pt2 file ({cause}). Write it with "
+            "torch.export.save(torch.export.export(model, inputs), path)."
+        ) from error
+
+
+def _refuse_code(archive: PT2ArchiveReader) -> None:
+    """`torch.export.load` falls back to plain pickle, so each pickle is first tried safely."""
+    names = archive.get_file_names()
+    objects = (constants.CUSTOM_OBJ_FILENAME_PREFIX, constants.OPAQUE_OBJ_FILENAME_PREFIX)
+    unsafe = (constants.AOTINDUCTOR_DIR, *(constants.CONSTANTS_DIR + kind for kind in objects))
+    if any(name.startswith(unsafe) for name in names):
+        raise pickle.UnpicklingError
+    if constants.MODELS_FILENAME_FORMAT.format("model") not in names:
+        raise ValueError("it holds no exported program")
+    for name in _pickles(archive):
+        if record := archive.read_bytes(name):
+            torch.load(io.BytesIO(record), weights_only=True)
+
+
+def _pickles(archive: PT2ArchiveReader) -> Iterator[str]:
+    for name in archive.get_file_names():
+        if name.endswith(".pt"):
+            yield name
+        elif name.endswith("_config.json"):
+            folder = name.rpartition("/")[0]
+            payloads = json.loads(archive.read_string(name))["config"].values()
+            yield from (f"{folder}/{item['path_name']}" for item in payloads if item["use_pickle"])

@@ -1,0 +1,80 @@
+"""Exports the source of a compile, and makes the graph functional."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from quantport.errors import QuantportError
+from quantport.frontend.archive import load
+
+Source = nn.Module | ExportedProgram | str | os.PathLike[str]
+QUANTIZED_NAMESPACES = ("quantized_decomposed", "torchao", "cadence")
+
+
+@dataclass(frozen=True)
+class Program:
+    original: ExportedProgram  # as the user's model exports: what results are compared with
+    exported: ExportedProgram  # functional, in the canonical operators: what targets start from
+    examples: tuple[Tensor, ...]  # flattened, in the memory order that the user gave them
+
+    @property
+    def output_dtypes(self) -> list[torch.dtype]:
+        nodes = {node.name: node for node in self.exported.graph.nodes}
+        return [
+            nodes[name].meta["val"].dtype for name in self.exported.graph_signature.user_outputs
+        ]
+
+
+def is_quantized(program: ExportedProgram) -> bool:
+    namespaces = {getattr(node.target, "namespace", None) for node in program.graph.nodes}
+    return not namespaces.isdisjoint(QUANTIZED_NAMESPACES)
+
+
+def capture(source: Source, example_inputs: Any = None, dynamic_shapes: Any = None) -> Program:
+    module, args, kwargs = _open(source, example_inputs)
+    examples = pytree.tree_leaves((args, kwargs))
+    if not examples or not all(isinstance(example, Tensor) for example in examples):
+        found = ", ".join(type(example).__name__ for example in examples) or "nothing"
+        raise QuantportError(
+            f"the example inputs must be tensors, but hold {found}. Fix other arguments in a "
+            "module that wraps the model."
+        )
+    args, kwargs = pytree.tree_map(lambda x: x.detach().contiguous().clone(), (args, kwargs))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about PyTorch's own internals
+        try:
+            original = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+            exported = original.run_decompositions({})
+        except Exception as error:  # tracing runs the user's code, which may raise anything
+            shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in examples)
+            cause = str(error).strip().partition("\n")[0]
+            raise QuantportError(
+                f"torch.export cannot trace the model on inputs {shapes}: {cause}. Check that the "
+                "example inputs are what the model takes, and that it has no data-dependent branch."
+            ) from error
+    if not all(isinstance(name, str) for name in exported.graph_signature.user_outputs):
+        raise QuantportError("the model returns something that is no tensor. Return tensors only.")
+    return Program(original, exported, tuple(examples))
+
+
+def _open(source: Source, examples: Any) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]]:
+    """The module to export, and the arguments to call it with."""
+    if isinstance(source, str | os.PathLike):
+        source = load(source)
+    if not isinstance(source, nn.Module | ExportedProgram):
+        raise QuantportError(
+            f"cannot compile a {type(source).__name__}. Pass a quantized module, an "
+            "ExportedProgram or the path of a .pt2 file."
+        )
+    module = source.module() if isinstance(source, ExportedProgram) else source
+    if examples is not None:
+        return module, tuple(examples) if isinstance(examples, tuple | list) else (examples,), {}
+    if isinstance(source, ExportedProgram) and source.example_inputs:
+        return module, *source.example_inputs
+    raise QuantportError("the model has no example inputs. Pass them: compile(model, (x,), ...).")

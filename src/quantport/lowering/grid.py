@@ -1,0 +1,72 @@
+"""The integers that stand for real numbers."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from quantport import ir
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Codes from `low` to `high`, each standing for `(code - zero_point) * scale`."""
+
+    dtype: np.dtype
+    scale: float
+    zero_point: int
+    low: int
+    high: int
+
+    @classmethod
+    def spanning(cls, low: int, high: int, scale: float = 1.0, zero_point: int = 0) -> "Grid":
+        """In the narrowest signed type. Unsigned codes move down, with their zero point."""
+        dtype = next(t for t in (ir.INT8, ir.INT16, ir.INT32) if high - low < 256**t.itemsize)
+        offset = max(0, high - ir.limits(dtype)[1])
+        return cls(dtype, scale, zero_point - offset, low - offset, high - offset)
+
+    @property
+    def widened(self) -> "Grid":
+        """With every code of the type."""
+        low, high = ir.limits(self.dtype)
+        return replace(self, low=low, high=high)
+
+    @property
+    def reach(self) -> int:
+        """The furthest that a code of the type lies from the zero point."""
+        return max(abs(limit - self.zero_point) for limit in ir.limits(self.dtype))
+
+    def clamped(self, low: float, high: float) -> "Grid":
+        """Rounding keeps order, so clamping real numbers is narrowing their grid."""
+        least, most = self.encode([min(low, high), high]).tolist()
+        return replace(self, low=least, high=most)
+
+    def encode(self, real: ArrayLike) -> np.ndarray:
+        """As PyTorch quantizes, in float32."""
+        with np.errstate(over="ignore"):
+            steps = np.rint(np.asarray(real, np.float32) * np.float32(1 / self.scale))
+        codes = np.nan_to_num(steps.astype(np.float64)) + self.zero_point
+        return np.asarray(np.clip(codes, self.low, self.high)).astype(self.dtype)
+
+    def decode(self, codes: ArrayLike) -> np.ndarray:
+        steps = np.asarray(codes, np.int64) - self.zero_point
+        return np.asarray(steps.astype(np.float32) * np.float32(self.scale))
+
+    def rescale(self, scale: ArrayLike, *, wide: bool = False) -> ir.Rescale:
+        """Onto this grid, from integers that count steps of `scale`."""
+        factor = np.asarray(scale, np.float64) / self.scale
+        return ir.Rescale.by(factor, self.dtype, self.zero_point, (self.low, self.high), wide=wide)
+
+    def steps(self, code: ir.Expr) -> ir.Expr:
+        """`code - zero_point` as an int32."""
+        wide = code.cast(ir.INT32)
+        return wide - self.zero_point if self.zero_point else wide
+
+    def to_float(self, code: ir.Expr) -> ir.Expr:
+        return self.steps(code).cast(ir.FLOAT32) * self.scale
+
+    def from_float(self, real: ir.Expr) -> ir.Expr:
+        largest = 2**31 - 128  # that a float32 holds and an int32 too
+        low, high = self.low - self.zero_point, min(self.high - self.zero_point, largest)
+        steps = (real * (1 / self.scale)).maximum(low).minimum(high).cast(ir.INT32)
+        return (steps + self.zero_point).cast(self.dtype)

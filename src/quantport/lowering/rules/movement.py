@@ -1,0 +1,153 @@
+"""Operators that only move elements: reshapes, permutations, padding, slices and joins."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+
+from quantport import ir
+from quantport.lowering.builder import Builder
+from quantport.lowering.grid import Grid
+from quantport.lowering.registry import rule
+from quantport.lowering.values import Constant, Deferred, Quantized, Value, moved
+
+aten = torch.ops.aten
+
+
+@rule(
+    aten.alias.default,
+    aten.clone.default,
+    aten.detach.default,
+    aten.lift_fresh_copy.default,
+    rearranges=True,
+)
+def identity(b: Builder, x: Value, *_: Any) -> Value:
+    return x
+
+
+@rule(aten._to_copy.default)
+def convert(b: Builder, x: Value, *_: Any) -> Value:
+    before, after = (node.meta["val"].dtype for node in (b.node.all_input_nodes[0], b.node))
+    if not torch.can_cast(before, after):
+        raise b.refusal(f"it converts unquantized {before} to {after}", "Quantize its input")
+    return x
+
+
+@rule(
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten.squeeze,
+    aten.unsqueeze.default,
+    rearranges=True,
+)
+def reshape(b: Builder, x: Value, *_: Any) -> Value:
+    return moved(b, x, lambda tensor: b.reshape(tensor, b.shape))
+
+
+@rule(aten.permute.default, rearranges=True)
+def permute(b: Builder, x: Value, dims: Sequence[int]) -> Value:
+    return moved(b, x, lambda tensor: b.transpose(tensor, [axis % len(dims) for axis in dims]))
+
+
+@rule(aten.transpose.int, aten.t.default, rearranges=True)
+def transpose(b: Builder, x: Value, first: int = 0, second: int = -1) -> Value:
+    order = list(range(len(x.shape)))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return permute(b, x, order)
+
+
+def take(b: Builder, x: Value, kept: dict[int, slice], shape: ir.Shape) -> Value:
+    """Slices some axes; `shape` may drop those that end up with one element."""
+    kept = {axis % len(x.shape): part for axis, part in kept.items()}
+    ranges = tuple(range(size)[kept.get(axis, slice(None))] for axis, size in enumerate(x.shape))
+    if tuple(map(len, ranges)) == x.shape == shape:
+        return x
+    if 0 in shape:
+        return Constant(b, torch.empty(shape))
+    return moved(b, x, lambda tensor: b.reshape(b.add(ir.Slice(ranges), tensor), shape), shape)
+
+
+@rule(aten.slice.Tensor, rearranges=True)
+def slice_axis(
+    b: Builder, x: Value, axis: int, start: int | None, stop: int | None, step: int
+) -> Value:
+    return take(b, x, {axis: slice(start, stop, step)}, b.shape)
+
+
+@rule(aten.select.int, rearranges=True)
+def select(b: Builder, x: Value, axis: int, index: int) -> Value:
+    return take(b, x, {axis: slice(index, index + 1 or None)}, b.shape)
+
+
+@rule(aten.split.Tensor, aten.split_with_sizes.default, rearranges=True)
+def split(b: Builder, x: Value, _: Any, axis: int) -> list[Value]:
+    shapes = [tuple(part.shape) for part in b.node.meta["val"]]
+    stops = accumulate(shape[axis] for shape in shapes)
+    return [
+        take(b, x, {axis: slice(stop - shape[axis], stop)}, shape)
+        for shape, stop in zip(shapes, stops, strict=True)
+    ]
+
+
+@rule(aten.cat.default)
+def concatenate(b: Builder, parts: Sequence[Value], axis: int) -> Value:
+    join = ir.Concat(axis % len(b.shape))
+    parts = [part for part in parts if 0 not in part.shape]
+    codes = [part.exact() for part in parts]
+    if codes[0] and all(part and part.grid.widened == codes[0].grid.widened for part in codes):
+        grids = [part.grid for part in codes if part]
+        grid = replace(grids[0], low=min(g.low for g in grids), high=max(g.high for g in grids))
+        return Quantized(b, b.add(join, *(part.tensor for part in codes if part)), grid)
+    return Deferred(
+        b.shape,
+        lambda grid: b.add(join, *(part.quantize(grid) for part in parts)),
+        lambda: b.add(join, *(part.floats() for part in parts)),
+    )
+
+
+@rule(aten.pad.default)
+def pad(b: Builder, x: Value, amounts: Sequence[int], mode: str, value: float | None) -> Value:
+    if mode == "constant":
+        return pad_constant(b, x, amounts, value or 0.0)
+    # PyTorch pads the indices, so every mode follows its rule.
+    picks = {}
+    for axis, edges in enumerate(_edges(x, amounts)):
+        if any(edges):
+            indices = torch.arange(x.shape[axis], dtype=torch.float64).reshape(1, -1)
+            picks[axis] = torch.nn.functional.pad(indices, edges, mode)[0].int().numpy()
+
+    def gather(tensor: ir.Tensor) -> ir.Tensor:
+        for axis, indices in picks.items():
+            tensor = b.add(ir.Gather(axis), tensor, ir.Tensor.constant(indices))
+        return tensor
+
+    return moved(b, x, gather)
+
+
+@rule(aten.constant_pad_nd.default)
+def pad_constant(b: Builder, x: Value, amounts: Sequence[int], value: float) -> Value:
+    edges = _edges(x, amounts)
+    padding = tuple((max(0, before), max(0, after)) for before, after in edges)
+    cropped = tuple(size - sum(added) for size, added in zip(b.shape, padding, strict=True))
+    crops = (slice(max(0, -before), after if after < 0 else None) for before, after in edges)
+    x = take(b, x, dict(enumerate(crops)), cropped)
+
+    def on_grid(grid: Grid) -> ir.Tensor:
+        return b.add(ir.Pad(padding, int(grid.encode(value))), x.quantize(grid))
+
+    if codes := x.exact():
+        code = int(codes.grid.widened.encode(value))
+        grid = replace(codes.grid, low=min(codes.grid.low, code), high=max(codes.grid.high, code))
+        if grid.decode(code) == np.float32(value):
+            return Quantized(b, b.add(ir.Pad(padding, code), codes.tensor), grid)
+    return Deferred(b.shape, on_grid, lambda: b.add(ir.Pad(padding, value), x.floats()))
+
+
+def _edges(x: Value, amounts: Sequence[int]) -> list[tuple[int, int]]:
+    """(before, after) for each axis; PyTorch lists them from the last axis back."""
+    pairs = list(zip(amounts[::2], amounts[1::2], strict=True))
+    return [(0, 0)] * (len(x.shape) - len(pairs)) + pairs[::-1]

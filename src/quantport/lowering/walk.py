@@ -1,0 +1,134 @@
+"""Walks the canonical graph and lowers each call."""
+
+import operator
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+import quantport.lowering.rules  # noqa: F401 (registers them)
+from quantport import ir
+from quantport.errors import QuantportError
+from quantport.frontend import Program, arguments
+from quantport.lowering import boundary
+from quantport.lowering.builder import Builder
+from quantport.lowering.constants import fold, is_constant
+from quantport.lowering.curve import is_pointwise, trace_curve
+from quantport.lowering.registry import RULES
+from quantport.lowering.values import Constant, Quantized
+
+
+@dataclass(frozen=True)
+class Lowered:
+    graph: ir.Graph  # before any pass: each tensor is in PyTorch's logical order
+    exported: ExportedProgram  # the graph that was walked
+    codes: dict[fx.Node, Quantized]  # where the IR holds the result of each `quantize` in it
+
+
+def lower(program: Program) -> Lowered:
+    exported = _decompose(program.exported)
+    signature = exported.graph_signature
+    nodes = {node.name: node for node in exported.graph.nodes}
+    # Three stages, since how an input is stored is known only once its readers are lowered.
+    feed, entry, body = ir.Graph(), ir.Graph(), ir.Graph()
+
+    values: dict[fx.Node, Any] = {}
+    stored = {**exported.state_dict, **exported.constants}
+    written = {target: nodes[name] for name, target in signature.buffers_to_mutate.items()}
+    inputs, buffers = [], []
+    for spec in signature.input_specs:
+        b = Builder(entry, node := nodes[spec.arg.name])
+        _require_static(b)
+        if spec.target is None or spec.target in written:
+            values[node] = boundary.Entry(b, node.meta["val"].dtype)
+        if spec.target is None:
+            inputs.append(node)
+        elif spec.target in written:
+            buffers.append((node, Constant(b, stored[spec.target].clone()), written[spec.target]))
+        else:
+            values[node] = Constant(b, stored[spec.target].detach())
+
+    for node in _live_calls(exported.graph):
+        values[node] = _lower_call(Builder(body, node), values)
+
+    graph = ir.Graph()
+    for index, name in enumerate(signature.user_outputs):
+        b = Builder(body, nodes[name])
+        graph.outputs.append(boundary.output_port(b, values[b.node], f"output_{index}"))
+    for node, initial, update in buffers:
+        graph.states.append(boundary.state(values[node], initial, values[update]))
+    for node, example in zip(inputs, program.examples, strict=True):
+        graph.inputs.append(boundary.input_port(values[node], example, Builder(feed, node)))
+    graph.nodes = feed.nodes + entry.nodes + body.nodes
+    ir.verify(graph)
+
+    quantize = torch.ops.quantized_decomposed.quantize_per_tensor
+    calls = (n for n in values if getattr(n.target, "overloadpacket", None) is quantize)
+    return Lowered(graph, exported, {n: values[n] for n in calls if type(values[n]) is Quantized})
+
+
+def _lower_call(b: Builder, values: dict[fx.Node, Any]) -> Any:
+    if b.node.target is operator.getitem:
+        results, index = fx.map_arg(b.node.args, values.__getitem__)
+        if index >= len(results):
+            raise b.refusal(f"result {index} is not supported", "Use the first result only")
+        return results[index]
+    _require_static(b)
+    if is_constant(b, values):
+        return fold(b, values)
+    if curve := trace_curve(b, values):
+        return curve
+    if b.node.target in RULES:
+        return RULES[b.node.target](b, *fx.map_arg(arguments(b.node), values.__getitem__))
+    if is_pointwise(b.node.target):
+        raise b.refusal(
+            "this operator is supported only as a function of one quantized tensor",
+            "Quantize its input, as quantport.quantize does, or replace it",
+        )
+    raise b.refusal(
+        "this operator is not supported",
+        "Replace it with supported ones (docs/operators.md), or move it out of the model",
+    )
+
+
+def _require_static(b: Builder) -> None:
+    for result in pytree.tree_leaves(b.node.meta.get("val")):
+        sizes = result.shape if isinstance(result, torch.Tensor) else [result]
+        if any(isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) for size in sizes):
+            raise b.refusal(
+                "its shape or value is not fixed, and this target plans all memory ahead",
+                "Compile without dynamic_shapes, and avoid shapes that depend on the data",
+            )
+
+
+def _live_calls(graph: fx.Graph) -> list[fx.Node]:
+    """The calls that the outputs need, which leaves out assertions."""
+    live = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        if node in live:
+            live.update(node.all_input_nodes)
+    if blocks := [node.name for node in live if node.op == "get_attr"]:
+        raise QuantportError(
+            f"the model has control flow ({', '.join(sorted(blocks))}), which is not supported. "
+            "Compile each branch as a model of its own."
+        )
+    return [node for node in graph.nodes if node in live and node.op == "call_function"]
+
+
+def _decompose(exported: ExportedProgram) -> ExportedProgram:
+    """Has PyTorch rewrite the operators that lack a rule into simpler ones, which may have one."""
+
+    def lacks_rule(target: Any) -> bool:
+        is_aten = getattr(target, "namespace", None) == "aten"
+        return is_aten and target not in RULES and not is_pointwise(target)
+
+    if not any(lacks_rule(node.target) for node in _live_calls(exported.graph)):
+        return exported
+    table = torch.export.default_decompositions().materialize()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about PyTorch's own internals
+        return exported.run_decompositions({op: f for op, f in table.items() if lacks_rule(op)})

@@ -1,0 +1,143 @@
+"""Merges neighbouring nodes."""
+
+from dataclasses import replace
+from typing import TypeGuard
+
+import numpy as np
+
+from quantport import ir
+from quantport.passes.rewriting import Context, rewrite
+
+LARGEST_BODY = 64  # primitives; a longer chain gains little by sharing one loop
+
+
+@rewrite
+def fold_padding(node: ir.Node, context: Context) -> ir.Node | None:
+    """conv(pad(x, zero_point)) = conv(x) with a wider padding, and so for pools."""
+    op, x = node.op, node.inputs[0]
+    if not isinstance(op, ir.Conv | ir.Pool):
+        return None
+    # Follows the long axes of the NHWC input back through whatever only relabels them.
+    axes = {axis: axis for axis in _long_axes(x)}
+    while (source := context.producers.get(x)) and not isinstance(source.op, ir.Pad):
+        if isinstance(source.op, ir.Transpose):
+            axes = {nhwc: source.op.order[axis] for nhwc, axis in axes.items()}
+        elif isinstance(source.op, ir.Reshape) and _squeezed(x) == _squeezed(source.inputs[0]):
+            before = dict(zip(_long_axes(x), _long_axes(source.inputs[0]), strict=True))
+            axes = {nhwc: before[axis] for nhwc, axis in axes.items()}
+        else:
+            return None
+        x = source.inputs[0]
+    if source is None or not isinstance(pad := source.op, ir.Pad):
+        return None
+    is_max = isinstance(op, ir.Pool) and op.kind == "max"
+    least = -np.inf if x.dtype == ir.FLOAT32 else ir.limits(x.dtype)[0]
+    added = np.array([pad.padding[axes[axis]] if axis in axes else (0, 0) for axis in range(4)])
+    if pad.value != (least if is_max else op.zero_point) or added[[0, 3]].any():
+        return None
+
+    order = (*axes.values(), *(axis for axis in range(x.rank) if axis not in axes.values()))
+    shape = tuple((node.inputs[0].shape - added.sum(axis=1)).tolist())
+    unpadded = context.add(ir.Transpose(order), source.inputs[0], node.layer)
+    unpadded = context.add(ir.Reshape(shape), unpadded, node.layer)
+    rows, columns = map(tuple, (added[1:3] + op.window.padding).tolist())
+    window = replace(op.window, padding=(rows, columns))
+    return replace(node, op=replace(op, window=window), inputs=(unpadded,))
+
+
+@rewrite
+def fold_transposes(node: ir.Node, context: Context) -> ir.Node | None:
+    """linear(shuffle(x), W) = linear(x, unshuffle(W)), and likewise for a shuffled result.
+
+    That is what a flatten between channels-last images and a linear layer comes to.
+    """
+    source = _before_reshape(node.inputs[0], context)
+    if source is None:
+        return None
+    if _is_linear(node.op):
+        if (shuffle := _row_shuffle(source, node.inputs[0])) is not None:
+            x = context.add(ir.Reshape(node.inputs[0].shape), source.inputs[0], node.layer)
+            op = replace(node.op, weight=node.op.weight[..., np.argsort(shuffle)])
+            return replace(node, op=op, inputs=(x,))
+    elif _is_linear(source.op):
+        op = source.op
+        if op.rescale and (shuffle := _row_shuffle(node, source.output)) is not None:
+            rescale = replace(
+                op.rescale,
+                multiplier=op.rescale.multiplier[shuffle],
+                shift=op.rescale.shift[shuffle],
+            )
+            op = replace(op, weight=op.weight[shuffle], bias=op.bias[shuffle], rescale=rescale)
+            rows = context.add(op, source.inputs[0], source.layer)
+            return replace(node, op=ir.Reshape(node.output.shape), inputs=(rows,))
+    return None
+
+
+@rewrite
+def fuse_elementwise(node: ir.Node, context: Context) -> ir.Node | None:
+    """clamp(conv(x)) = conv(x) with a narrower rescale; map(f, map(g, x)) = map(f after g, x)."""
+    if not isinstance(node.op, ir.Map):
+        return None
+    for x in node.inputs:
+        source = context.sole_producer(x)
+        if source is None or x.shape != node.output.shape:
+            continue
+        op = source.op
+        if isinstance(op, ir.Map) and len(op.body.walk() + node.op.body.walk()) <= LARGEST_BODY:
+            inputs = tuple(dict.fromkeys(y for y in source.inputs + node.inputs if y is not x))
+            reads = {y: ir.operand(index, y.dtype) for index, y in enumerate(inputs)}
+            reads[x] = op.body.substitute([reads[y] for y in source.inputs])
+            body = node.op.body.substitute([reads[y] for y in node.inputs])
+            return ir.Node(ir.Map(body), inputs, node.outputs, source.layer)
+        if (
+            isinstance(op, ir.Conv | ir.Pool | ir.MatMul | ir.Reduce)
+            and op.rescale
+            and _is_clamp(node.op.body)
+        ):
+            bounds = np.array([op.rescale.low, op.rescale.high], x.dtype)
+            low, high = node.op.body.evaluate([bounds]).tolist()
+            op = replace(op, rescale=replace(op.rescale, low=low, high=high))
+            return replace(source, op=op, outputs=node.outputs)
+    return None
+
+
+def _long_axes(x: ir.Tensor) -> list[int]:
+    return [axis for axis, size in enumerate(x.shape) if size > 1]
+
+
+def _squeezed(x: ir.Tensor) -> list[int]:
+    return [size for size in x.shape if size > 1]
+
+
+def _is_linear(op: ir.Op) -> TypeGuard[ir.Conv]:
+    """Floats are left out, since their sums depend on the order."""
+    return isinstance(op, ir.Conv) and (op.window, op.groups, op.weight.dtype) == (
+        ir.Window(),
+        1,
+        ir.INT8,
+    )
+
+
+def _before_reshape(x: ir.Tensor, context: Context) -> ir.Node | None:
+    source = context.sole_producer(x)
+    if source and isinstance(source.op, ir.Reshape):
+        return context.sole_producer(source.inputs[0])
+    return source
+
+
+def _row_shuffle(node: ir.Node, rows: ir.Tensor) -> np.ndarray | None:
+    """If the node is a transpose that reorders each row of `rows` alike: where each comes from."""
+    if not isinstance(node.op, ir.Transpose):
+        return None
+    width = rows.shape[-1]
+    origins = node.op.evaluate(np.arange(rows.size).reshape(node.inputs[0].shape)).reshape(
+        -1, width
+    )
+    shuffles = origins - np.arange(0, rows.size, width)[:, None]
+    return shuffles[0] if (shuffles == shuffles[0]).all() else None
+
+
+def _is_clamp(body: ir.Expr) -> bool:
+    while body.kind in ("minimum", "maximum") and body.args[1].kind == "literal":
+        body = body.args[0]
+    return body.kind == "operand"
