@@ -1,0 +1,173 @@
+"""Places every tensor and scratch buffer of a graph in one arena."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from quantport.ir import Graph, Node, Reshape, Tensor
+
+ALIGNMENT = 4  # of every buffer
+_RETRIES = 4
+
+
+class Overlap(NamedTuple):
+    """A node's output may share bytes with an input that nothing reads later, provided that it
+    starts `low` to `high` bytes after that input. The default is in place."""
+
+    input: int = 0  # its position among the node's inputs
+    low: float = 0
+    high: float = 0
+
+
+class Needs(NamedTuple):
+    scratch: int = 0  # bytes
+    overlaps: Sequence[Overlap] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    offsets: dict[Tensor, int]  # constants, and reshapes of them, have none
+    scratch: dict[Node, int]  # its offset, for each node that needs some
+    in_use: dict[Node, int]  # the fewest bytes that the node can run in, with all that is live
+    size: int
+    lower_bound: int  # no plan for this order of these kernels is smaller
+
+
+Leeway = list[tuple[float, float]]  # ranges of the distance from one buffer's start to another's
+
+
+@dataclass(eq=False)
+class _Buffer:
+    size: int
+    first: int  # the times at which it is written, and last read
+    last: int
+    neighbours: dict["_Buffer", Leeway] = field(default_factory=dict)  # those live with it
+
+
+def storage(graph: Graph) -> dict[Tensor, Tensor]:
+    """For the result of each reshape, the tensor whose bytes it is."""
+    owners: dict[Tensor, Tensor] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Reshape):
+            owners[node.output] = owners.get(node.inputs[0], node.inputs[0])
+    return owners
+
+
+def plan_memory(graph: Graph, needs: Mapping[Node, Needs]) -> Plan:
+    """States keep their place from run to run; a node may write to one's `current`."""
+    end = len(graph.nodes) + 1
+    buffers = {x: _Buffer(_aligned(x.nbytes), 0, 0) for x in graph.sources}
+    scratch: dict[Node, _Buffer] = {}
+    for time, node in enumerate(graph.nodes, 1):
+        if isinstance(node.op, Reshape):
+            if node.inputs[0] in buffers:
+                buffers[node.output] = buffers[node.inputs[0]]
+            continue
+        for x in node.inputs:
+            if x in buffers:
+                buffers[x].last = time
+        for x in node.outputs:
+            buffers.setdefault(x, _Buffer(_aligned(x.nbytes), time, time))
+        if size := needs.get(node, Needs()).scratch:
+            scratch[node] = _Buffer(_aligned(size), time, time)
+    for x in [port.tensor for port in graph.outputs] + [state.current for state in graph.states]:
+        if x in buffers:
+            buffers[x].last = end
+
+    every = sorted(dict.fromkeys([*buffers.values(), *scratch.values()]), key=lambda b: b.first)
+    live = _connect(every, end)
+    for time, node in enumerate(graph.nodes, 1):
+        if overlaps := needs.get(node, Needs()).overlaps:
+            live[time] -= _allow_overlaps(node, time, overlaps, buffers)
+    placed = _search(every, max(live))
+    return Plan(
+        offsets={x: placed[buffer] for x, buffer in buffers.items()},
+        scratch={node: placed[buffer] for node, buffer in scratch.items()},
+        in_use=dict(zip(graph.nodes, live[1:-1], strict=True)),
+        size=_top(placed),
+        lower_bound=max(live),
+    )
+
+
+def _aligned(size: float) -> int:
+    return math.ceil(size / ALIGNMENT) * ALIGNMENT
+
+
+def _connect(buffers: Sequence[_Buffer], end: int) -> list[int]:
+    """Makes neighbours of buffers that are live together. Returns the live bytes at each time."""
+    live: list[_Buffer] = []
+    totals, born = [], 0
+    for time in range(end + 1):
+        live = [buffer for buffer in live if buffer.last >= time]
+        while born < len(buffers) and (new := buffers[born]).first == time:
+            for old in live:
+                old.neighbours[new], new.neighbours[old] = [], []
+            live.append(new)
+            born += 1
+        totals.append(sum(buffer.size for buffer in live))
+    return totals
+
+
+def _allow_overlaps(
+    node: Node, time: int, overlaps: Sequence[Overlap], buffers: Mapping[Tensor, _Buffer]
+) -> int:
+    """Records where the node's output may lie. Returns the most bytes that this can save."""
+    output, saving = buffers[node.output], 0
+    sources = [buffers.get(x) for x in node.inputs]
+    for source in dict.fromkeys(sources):
+        if source is None or source.last > time or output.first < time:
+            continue
+        # A buffer that is read as several inputs must suit each of them.
+        each = [
+            {(overlap.low, overlap.high) for overlap in overlaps if overlap.input == position}
+            for position, other in enumerate(sources)
+            if other is source
+        ]
+        leeway = sorted(set.intersection(*each))
+        source.neighbours[output] = leeway
+        output.neighbours[source] = [(-high, -low) for low, high in leeway]
+        shared = [0]
+        for low, high in leeway:
+            start = int(min(max(0, low), high))
+            shared.append(min(source.size, start + output.size) - max(0, start))
+        saving += max(shared)
+    return min(saving, output.size)
+
+
+def _search(buffers: Sequence[_Buffer], lower_bound: int) -> dict[_Buffer, int]:
+    """Tries a few orders of placing. After each try, what ended up on top goes first."""
+    backward = list(reversed(buffers))
+    tries = []
+    for order in (backward, sorted(backward, key=lambda b: -b.size), list(buffers)):
+        for _ in range(_RETRIES):
+            placed: dict[_Buffer, int] = {}
+            for buffer in order:
+                placed[buffer] = _lowest_offset(buffer, placed)
+            if _top(placed) <= lower_bound:
+                return placed
+            tries.append(placed)
+            order = sorted(order, key=lambda b: placed[b] + b.size <= lower_bound)
+    return min(tries, key=_top)
+
+
+def _top(placed: Mapping[_Buffer, int]) -> int:
+    return max((offset + buffer.size for buffer, offset in placed.items()), default=0)
+
+
+def _lowest_offset(buffer: _Buffer, placed: Mapping[_Buffer, int]) -> int:
+    barred: list[tuple[float, float]] = []  # closed ranges of offsets
+    for other, leeway in buffer.neighbours.items():
+        if (start := placed.get(other)) is None:
+            continue
+        first: float = start - buffer.size + 1
+        last = start + other.size - 1
+        for low, high in sorted((start - high, start - low) for low, high in leeway):
+            barred.append((first, min(last, low - 1)))
+            first = max(first, high + 1)
+        barred.append((first, last))
+    offset = 0
+    for low, high in sorted(barred):
+        if low <= offset <= high:
+            offset = _aligned(high + 1)
+    return offset

@@ -1,0 +1,108 @@
+/* A step stays a function of its own, and none of its loops becomes a call to the C library. */
+#if defined(__clang__) && __clang_major__ >= 10
+#define QP_STEP __attribute__((noinline, no_builtin)) static
+#elif defined(__GNUC__) && !defined(__clang__)
+#define QP_STEP __attribute__((noinline, optimize("no-tree-loop-distribute-patterns"))) static
+#else
+#define QP_STEP static
+#endif
+
+#ifdef __GNUC__
+#define QP_INLINE inline __attribute__((always_inline, unused))
+#else
+#define QP_INLINE inline
+#endif
+
+/* Four aligned bytes of any array. */
+#ifdef __GNUC__
+typedef uint32_t __attribute__((may_alias)) qp_word;
+#else
+typedef uint32_t qp_word;
+#endif
+
+static QP_INLINE int32_t qp_min(int32_t a, int32_t b) { return a < b ? a : b; }
+
+static QP_INLINE int32_t qp_max(int32_t a, int32_t b) { return a > b ? a : b; }
+
+static QP_INLINE int32_t qp_clamp(int32_t x, int32_t low, int32_t high) {
+    return qp_min(qp_max(x, low), high);
+}
+
+#if defined(__GNUC__) && defined(__ARM_FEATURE_SAT)
+#define qp_saturate(x, bits) ((int32_t)__builtin_arm_ssat(x, bits))
+#else
+#define qp_saturate(x, bits) qp_clamp(x, -(1 << ((bits) - 1)), (1 << ((bits) - 1)) - 1)
+#endif
+
+static QP_INLINE int32_t qp_high_word(int32_t a, int32_t b) {
+    return (int32_t)(((int64_t)a * b) >> 32);
+}
+
+static QP_INLINE int32_t qp_round_shift(int32_t x, int32_t shift) {
+    return shift ? (x >> shift) + ((x >> (shift - 1)) & 1) : x;
+}
+
+static QP_INLINE int32_t qp_mul_shift(int32_t a, int32_t b, int shift) {
+    return (int32_t)(((int64_t)a * b + ((int64_t)1 << (shift - 1))) >> shift);
+}
+
+static QP_INLINE int32_t qp_rescale(
+    int64_t x, int32_t multiplier, int shift, int32_t zero_point, int32_t low, int32_t high
+) {
+    const int64_t y = ((((x * multiplier) >> (shift - 1)) + 1) >> 1) + zero_point;
+    return y < low ? low : y > high ? high : (int32_t)y;
+}
+
+static QP_INLINE int32_t qp_leading_zeros(int32_t x) {
+#if defined(__GNUC__) && (defined(__ARM_FEATURE_CLZ) || defined(__x86_64__))
+    return x ? __builtin_clz((uint32_t)x) : 32;
+#else
+    uint32_t bits = (uint32_t)x;
+    int32_t count = 32;
+    for (int step = 16; step; step >>= 1) {
+        if (bits >> step) bits >>= step, count -= step;
+    }
+    return count - (int32_t)bits;
+#endif
+}
+
+static QP_INLINE int32_t qp_interpolate(const int16_t *table, int32_t x) {
+    const int16_t *point = table + 256 + (x >> 7);
+    return point[0] * 128 + (point[1] - point[0]) * (x & 127);
+}
+
+static QP_INLINE float qp_float(int32_t bits) {
+    const union { int32_t bits; float value; } both = {bits};
+    return both.value;
+}
+
+static QP_INLINE int32_t qp_bits(float value) {
+    const union { float value; int32_t bits; } both = {value};
+    return both.bits;
+}
+
+/* Hides a product from the optimizer, which would fuse it with a sum and skip its rounding. */
+static QP_INLINE float qp_rounded(float x) {
+#if defined(__GNUC__) && defined(__arm__) && defined(__ARM_FP)
+    __asm__("" : "+t"(x));
+    return x;
+#elif defined(__GNUC__) && defined(__x86_64__)
+    __asm__("" : "+x"(x));
+    return x;
+#else
+    volatile float stored = x;
+    return stored;
+#endif
+}
+
+static QP_INLINE float qp_min_float(float a, float b) { return a < b ? a : b; }
+
+static QP_INLINE float qp_max_float(float a, float b) { return a > b ? a : b; }
+
+/* To the nearest integer, and halves to the even one. */
+static QP_INLINE int32_t qp_round(float x) {
+    const int32_t whole = (int32_t)x;
+    const float rest = x - (float)whole;
+    if (whole & 1) return whole + (rest >= 0.5f) - (rest <= -0.5f);
+    return whole + (rest > 0.5f) - (rest < -0.5f);
+}
