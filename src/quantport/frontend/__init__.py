@@ -2,6 +2,6 @@
 
 from quantport.frontend.archive import load
 from quantport.frontend.capture import Program, Source, capture, is_quantized
-from quantport.frontend.nodes import arguments, layer_name
+from quantport.nodes import arguments, layer_name
 
 __all__ = ["Program", "Source", "arguments", "capture", "is_quantized", "layer_name", "load"]

@@ -10,13 +10,13 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from quantport.errors import QuantportError
+from quantport.nodes import layer_name
 from quantport.quantization import operators
 from quantport.quantization.graphs import (
     add_call,
     add_parameter,
     argument,
     first_operand,
-    layer_name,
     operator_name,
     schema_arguments,
     stored,

@@ -10,8 +10,9 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from quantport.errors import QuantportError
+from quantport.nodes import layer_name
 from quantport.quantization import operators
-from quantport.quantization.graphs import argument, is_float, layer_name, operator_name
+from quantport.quantization.graphs import argument, is_float, operator_name
 from quantport.quantization.rewrites import simplify
 from quantport.samples import Slot
 

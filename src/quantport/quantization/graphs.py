@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from quantport.nodes import arguments
+
 
 def operator_name(node: Node) -> str:
     """`add` for any overload of `aten.add`; empty for a node that is no call."""
@@ -16,14 +18,10 @@ def operator_name(node: Node) -> str:
     return function.__name__
 
 
-def argument(node: Node, name: str, default: Any = None) -> Any:
-    """An operator's argument, by its name in the schema."""
-    for index, formal in enumerate(schema_arguments(node)):
-        if formal.name == name:
-            if index < len(node.args):
-                return node.args[index]
-            return node.kwargs.get(name, formal.default_value)
-    return default
+def argument(node: Node, name: str) -> Any:
+    """An operator's argument, by its name in the schema; None if it has no such argument."""
+    names = [formal.name for formal in schema_arguments(node)]
+    return arguments(node)[names.index(name)] if name in names else None
 
 
 def schema_arguments(node: Node) -> list[torch.Argument]:
@@ -38,12 +36,6 @@ def first_operand(node: Node) -> Node:
 def is_float(node: Node) -> bool:
     value = node.meta.get("val")
     return isinstance(value, Tensor) and value.is_floating_point()
-
-
-def layer_name(node: Node) -> str:
-    """The path of the module that the node came from, or else the node's own name."""
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    return paths[-1] if paths and paths[-1] else node.name
 
 
 def stored(module: GraphModule, node: Node) -> Tensor:

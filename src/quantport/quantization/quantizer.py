@@ -9,9 +9,10 @@ from torchao.quantization.pt2e import FakeQuantize, FakeQuantizeBase
 from torchao.quantization.pt2e import quantizer as pt2e
 
 from quantport.errors import QuantportError
+from quantport.nodes import layer_name
 from quantport.quantization import operators
 from quantport.quantization.batch_norm import check_earlier_folding, fold_batch_norms
-from quantport.quantization.graphs import argument, layer_name
+from quantport.quantization.graphs import argument
 from quantport.quantization.observers import (
     ActivationObserver,
     BiasObserver,
