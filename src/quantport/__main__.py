@@ -1,0 +1,5 @@
+import sys
+
+from quantport.cli import main
+
+sys.exit(main())

@@ -1,0 +1,33 @@
+"""Compile a .pt2 model for a target, quantizing it first if it is float."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from quantport.cli import building
+from quantport.cli.terminal import note, working
+from quantport.errors import QuantportError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    building.add_arguments(parser)
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="DIR", help="the folder to write to"
+    )
+
+
+def run(arguments: Namespace) -> int:
+    output: Path = arguments.output
+    nearest = next(path for path in (output, *output.absolute().parents) if path.exists())
+    if not nearest.is_dir():
+        raise QuantportError(f"{nearest} is a file; give --output a folder")
+    artifact = building.build(arguments)
+    with working(f"Saving to {output}"):
+        artifact.save(output)
+    try:
+        with working("Measuring size and speed"):
+            summary = str(artifact.report())
+    except QuantportError as error:
+        note(f"The files are saved, but size and speed could not be measured: {error}")
+    else:
+        print(summary)
+    return 0

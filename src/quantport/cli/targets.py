@@ -1,0 +1,16 @@
+"""List the targets."""
+
+from argparse import ArgumentParser, Namespace
+
+from quantport.targets import TARGETS
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run(arguments: Namespace) -> int:
+    width = max(map(len, TARGETS))
+    for name, target in TARGETS.items():
+        print(f"{name:{width}}  {target.summary}")
+    return 0

@@ -1,0 +1,142 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import quantport as qp
+from quantport.cli import main
+from quantport.cli.building import c_name
+from quantport.targets import TARGETS
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(2, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(16, 3)).eval()
+
+
+SAMPLES = torch.randn(20, 2, 4, 4, generator=torch.Generator().manual_seed(0))
+FREE_BATCH = ({0: torch.export.Dim("batch")},)
+
+
+def save(path, model, *inputs, **options):
+    torch.export.save(torch.export.export(model, inputs, **options), path)
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save("net.pt2", network(), SAMPLES[:1].clone())
+    np.save("data.npy", SAMPLES.double().numpy())
+
+
+def compile_(*arguments, model="net.pt2", target="reference"):
+    return main(["compile", model, "--target", target, "--output", "out", *arguments])
+
+
+def written(folder="out"):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def from_python(quantized, example=SAMPLES[:1]):
+    qp.compile(quantized, (example,), target="reference", name="net").save("expected")
+    return written("expected")
+
+
+def test_the_options_are_those_of_quantize():
+    options = ["--scheme", "a8w4", "--ranges", "percentile", "--override", "3=a16w8"]
+    assert compile_("-c", "data.npy", "--integer-only", *options) == 0
+    quantized = qp.quantize(
+        network(), SAMPLES.split(1), "a8w4", ranges="percentile", overrides={"3": "a16w8"}
+    )
+    assert written() == from_python(quantized)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("already_quantized", [False, True])
+def test_a_dynamic_batch_becomes_one(already_quantized, layout):
+    quantized, x = qp.quantize(network(), SAMPLES), SAMPLES[:4].clone(memory_format=layout)
+    save("net.pt2", quantized if already_quantized else network(), x, dynamic_shapes=FREE_BATCH)
+    assert compile_(*([] if already_quantized else ["-c", "data.npy"])) == 0
+    assert written() == from_python(quantized, x[:1])
+
+
+class TwoInputs(nn.Module):
+    def forward(self, x, gain, *, offset):
+        return x * gain + offset
+
+
+def test_other_dynamic_sizes_stay_as_exported():
+    free = ({0: torch.export.Dim.AUTO, 2: torch.export.Dim.AUTO},)
+    save("net.pt2", nn.Conv1d(2, 3, 3), torch.zeros(4, 2, 11), dynamic_shapes=free)
+    np.save("data.npy", torch.randn(5, 2, 30))
+    assert compile_("-c", "data.npy") == 0
+    assert b"int8[1,2,11]" in written()["net.ir"]
+
+
+def test_keyword_and_constant_inputs():
+    x, offset = torch.randn(2, 9, 4)
+    save("net.pt2", TwoInputs(), x[:1].clone(), 3, kwargs={"offset": offset[:1].clone()})
+    np.savez("data.npz", offset=offset, x=x)
+    assert compile_("-c", "data.npz", "--name", "sum", "--integer-only") == 0
+    assert re.findall(rb"^input .* name='(\w+)'", written()["sum.ir"], re.M) == [b"x", b"offset"]
+
+
+def test_the_files_are_kept_when_measuring_fails(capsys, monkeypatch):
+    def report(self):
+        raise qp.QuantportError("no C compiler")
+
+    monkeypatch.setattr(qp.Artifact, "report", report)
+    assert compile_("-c", "data.npy") == 0
+    assert written()
+    assert "could not be measured: no C compiler" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "--calibration"),
+        (["-c", "missing.npy"], "missing.npy does not exist"),
+        (["-c", "narrow.npy"], "narrow.npy has shape (20, 1, 4, 4)"),
+        (["-c", "data.npy", "--scheme", "int8"], "a8w8"),
+        (["-c", "data.npy", "--target", "cortex-m44"], "'cortex-m4'?"),
+        (["-c", "data.npy", "--name", "no good"], "no good"),
+        (["-c", "data.npy", "--output", "data.npy/out"], "data.npy is a file"),
+    ],
+)
+def test_errors_write_nothing(capsys, arguments, message):
+    np.save("narrow.npy", SAMPLES[:, :1].numpy())
+    assert compile_(*arguments) == 1
+    last_line = capsys.readouterr().err.splitlines()[-1]
+    assert message in last_line and "unexpected" not in last_line
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("model", ["missing.pt2", "data.npy"])
+def test_a_bad_model_file_is_named(capsys, model):
+    assert compile_(model=model) == 1
+    last_line = capsys.readouterr().err.splitlines()[-1]
+    assert model in last_line and "unexpected" not in last_line
+
+
+@pytest.mark.parametrize(
+    ("stem", "name"),
+    [("Café.v1", "Cafe_v1"), ("3d", "model_3d"), ("模型", "model"), ("_a__b", "a_b")],
+)
+def test_default_names(stem, name):
+    assert c_name(stem) == name
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"), [(["compile", "--help"], ["--calibration"]), (["targets"], TARGETS)]
+)
+def test_help_and_targets_do_not_wait_for_pytorch(monkeypatch, arguments, words):
+    monkeypatch.setenv("PYTHONPATH", str(Path(qp.__file__).parents[1]))
+    command = [sys.executable, "-X", "importtime", "-m", "quantport", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert all(word in result.stdout for word in words)
+    assert "quantport.cli" in result.stderr and "torch" not in result.stderr
