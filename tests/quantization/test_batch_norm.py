@@ -63,6 +63,11 @@ CASES = {
     ),
     "first": (lambda: pair(nn.BatchNorm2d(4), nn.Conv2d(4, 4, 1)), IMAGE, "| mul add | conv2d |"),
     "shared": (shared, IMAGE, "| conv2d | mul add | conv2d | mul add |"),
+    "unused": (
+        lambda: Lambda(lambda m, x: m.fc(m.fc(x)), fc=nn.Linear(4, 4), norm=nn.BatchNorm1d(4)),
+        (4,),
+        "| linear | linear |",
+    ),
     "tied": (tied, IMAGE, "| conv2d | mul add | conv2d |"),
     "branching": (branching, IMAGE, "| conv2d | mul add | add |"),
 }

@@ -58,9 +58,9 @@ def fold_batch_norms(module: GraphModule) -> None:
 def check_earlier_folding(module: GraphModule) -> None:
     """`prepare_pt2e` folds norms before it asks the quantizer, also where that is not valid.
 
-    Their statistics stay behind in the module, which shows that it has done so.
+    Their statistics stay in the module but leave the graph, which shows that it has done so.
     """
-    read = {node.target for node in module.graph.find_nodes(op="get_attr") if node.users}
+    read = {node.target for node in module.graph.find_nodes(op="get_attr")}
     names = [name for name, _ in module.named_buffers() if name.endswith("running_mean")]
     if read.issuperset(names):
         return
