@@ -7,17 +7,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from quantport import report
 from quantport.errors import QuantportError
 from quantport.frontend import Program, Source, capture
-from quantport.samples import as_tensor, shaped_like
+from quantport.samples import shaped_like
 from quantport.targets import find_target
-from quantport.targets.interface import Build, Request, TensorSpec
+from quantport.targets.conversion import from_device, to_device
+from quantport.targets.interface import Build, Request
 
 
 def compile(
@@ -75,8 +73,8 @@ class Artifact:
             raise QuantportError(
                 f"the model takes {len(self.inputs)} inputs ({names}), not {len(given)}."
             )
-        results = self._build.run(list(map(_to_device, given, self.inputs)))
-        outputs = map(_from_device, results, self.outputs, self._program.output_dtypes)
+        results = self._build.run(list(map(to_device, given, self.inputs)))
+        outputs = map(from_device, results, self.outputs, self._program.output_dtypes)
         return pytree.tree_unflatten(outputs, self._program.exported.call_spec.out_spec)
 
     def reset(self) -> None:
@@ -84,10 +82,12 @@ class Artifact:
         self._build.reset()
 
     def verify(self, samples: Any) -> "report.Verification":
-        """Compares the target's results with PyTorch's, and finds the first layer that departs."""
-        return report.verify(
-            self._program, self._build, shaped_like(samples, self._program.examples)
-        )
+        """Compares the target's results with PyTorch's, and finds the first layer that departs.
+
+        The samples run in order from the initial state, and the model is reset afterwards.
+        """
+        inputs = shaped_like(samples, self._program.examples, [spec.name for spec in self.inputs])
+        return report.verify(self._program, self._build, inputs)
 
     def report(self) -> "report.Report":
         """Flash, RAM, cycles and MACs, in total and by layer. It builds and runs the model once."""
@@ -105,44 +105,6 @@ class Artifact:
             "report.html": summary.to_html().encode(),
         }
         return _write_all(Path(directory), self._build.files() | reports)
-
-
-def _to_device(given: Any, spec: TensorSpec) -> np.ndarray:
-    x = as_tensor(given, f"input {spec.name!r}").detach().cpu()
-    fixed = (
-        isinstance(size, int) and size != got
-        for size, got in zip(spec.shape, x.shape, strict=False)
-    )
-    if x.dim() != len(spec.shape) or any(fixed):
-        raise QuantportError(
-            f"input {spec.name!r} has shape {tuple(x.shape)}, but the model was compiled for "
-            f"{spec.shape}. Pass that shape, or compile with another example."
-        )
-    is_real = spec.scale is not None or spec.dtype.is_floating_point
-    if x.is_floating_point() != is_real:
-        wanted = "floats" if is_real else "integers"
-        raise QuantportError(
-            f"input {spec.name!r} is {x.dtype}. Pass {wanted}, as to the PyTorch model."
-        )
-    if spec.scale is not None:
-        if x.isnan().any():
-            raise QuantportError(f"input {spec.name!r} holds NaN, which has no code. Remove it.")
-        limits = torch.iinfo(spec.dtype)
-        x = (torch.round(x.float() * (1 / spec.scale)) + spec.zero_point).clamp(
-            limits.min, limits.max
-        )
-    elif not is_real and not torch.equal(x.to(spec.dtype).to(x.dtype), x):
-        raise QuantportError(
-            f"input {spec.name!r} does not fit {spec.dtype}. Keep it in that range."
-        )
-    return x.to(spec.dtype).numpy()
-
-
-def _from_device(result: np.ndarray, spec: TensorSpec, dtype: torch.dtype) -> Tensor:
-    y = torch.from_numpy(np.array(result, order="C"))
-    if spec.scale is not None:
-        y = (y.float() - spec.zero_point) * spec.scale
-    return y.to(dtype)
 
 
 def _write_all(directory: Path, files: Mapping[str, bytes]) -> list[Path]:

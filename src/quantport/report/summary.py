@@ -23,6 +23,7 @@ class Figure(NamedTuple):
 _TOTALS = [
     Figure("flash", "Flash", "bytes"),
     Figure("ram", "RAM", "bytes"),
+    Figure("ram_lower_bound", "RAM lower bound", "bytes"),
     Figure("stack", "Stack", "bytes"),
     Figure("cycles", "Cycles", "estimated"),
     Figure("instructions", "Instructions"),
@@ -46,6 +47,7 @@ class Report:
     method: str
     flash: int | None
     ram: int | None  # the arena
+    ram_lower_bound: int | None
     stack: int | None
     cycles: int | None
     instructions: int | None
@@ -120,6 +122,7 @@ def summarize(name: str, target: str, build: Build, measure: bool = True) -> Rep
         method=costs.method,
         flash=costs.flash,
         ram=costs.ram,
+        ram_lower_bound=costs.ram_lower_bound,
         stack=costs.stack,
         cycles=costs.cycles,
         instructions=costs.instructions,

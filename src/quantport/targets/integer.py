@@ -2,36 +2,45 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
 
 from quantport import ir
-from quantport.lowering import lower
+from quantport.lowering import Lowered, lower
 from quantport.passes import optimize
 from quantport.targets.interface import Build, Request, TensorSpec
 
 
 class IntegerBuild(Build):
-    """Lowers and optimizes the program. A subclass executes `graph`."""
+    """Lowers and optimizes the program. A subclass executes `graph`.
 
-    def __init__(self, request: Request) -> None:
-        self.name = request.name
-        self.lowered = lower(request.program)
-        self.graph = optimize(self.lowered.graph)
+    Given a graph, it builds that one instead: verification finds a fault by building parts.
+    """
+
+    def __init__(self, request: Request, graph: ir.Graph | None = None) -> None:
+        self.request, self.name = request, request.name
+        self.graph = graph or optimize(self.lowered.graph)
         self.inputs = [_spec(port) for port in self.graph.inputs]
         self.outputs = [_spec(port) for port in self.graph.outputs]
         self.float_layers = list(dict.fromkeys(n.layer for n in self.graph.nodes if _is_float(n)))
+
+    @cached_property
+    def lowered(self) -> Lowered:
+        return lower(self.request.program)
 
     @abstractmethod
     def execute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         """Runs the graph on arrays that have the types of its ports' tensors."""
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        ports = self.graph.inputs
-        return self.execute(
-            [x.transpose(p.order) if p.order else x for x, p in zip(inputs, ports, strict=True)]
-        )
+        return self.execute(in_port_order(self.graph, inputs))
+
+
+def in_port_order(graph: ir.Graph, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    pairs = zip(inputs, graph.inputs, strict=True)
+    return [x.transpose(port.order) if port.order else x for x, port in pairs]
 
 
 def _spec(port: ir.Port) -> TensorSpec:
