@@ -43,14 +43,15 @@ def compile(
         raise QuantportError(
             f"target {target!r} has no option {unknown[0]!r}. Its options: {known}."
         )
-    request = Request(capture(source, example_inputs, dynamic_shapes), target, name, options)
-    build = backend.build(request)
+    program = capture(source, example_inputs, dynamic_shapes)
+    _detach_state(program)
+    build = backend.build(Request(program, target, name, options))
     if integer_only and build.float_layers:
         raise QuantportError(
             f"these layers compute in float: {', '.join(build.float_layers)}. Quantize the model "
             "with quantport.quantize, or compile it without integer_only."
         )
-    return Artifact(request.program, build, name, target)
+    return Artifact(program, build, name, target)
 
 
 class Artifact:
@@ -105,6 +106,15 @@ class Artifact:
             "report.html": summary.to_html().encode(),
         }
         return _write_all(Path(directory), self._build.files() | reports)
+
+
+def _detach_state(program: Program) -> None:
+    """An export shares its buffers with the user's model, which they may go on running."""
+    for name in program.exported.graph_signature.buffers_to_mutate.values():
+        for exported in (program.original, program.exported):
+            for stored in (exported.state_dict, exported.constants):
+                if name in stored:
+                    stored[name] = stored[name].clone()
 
 
 def _write_all(directory: Path, files: Mapping[str, bytes]) -> list[Path]:

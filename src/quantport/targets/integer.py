@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -13,15 +14,18 @@ from quantport.passes import optimize
 from quantport.targets.interface import Build, Request, TensorSpec
 
 
+@dataclass(frozen=True, kw_only=True)
+class _GraphRequest(Request):
+    graph: ir.Graph
+
+
 class IntegerBuild(Build):
-    """Lowers and optimizes the program. A subclass executes `graph`.
+    """Lowers and optimizes the program. A subclass executes `graph`."""
 
-    Given a graph, it builds that one instead: verification finds a fault by building parts.
-    """
-
-    def __init__(self, request: Request, graph: ir.Graph | None = None) -> None:
+    def __init__(self, request: Request) -> None:
         self.request, self.name = request, request.name
-        self.graph = graph or optimize(self.lowered.graph)
+        given = isinstance(request, _GraphRequest) and request.graph
+        self.graph = given or optimize(self.lowered.graph)
         self.inputs = [_spec(port) for port in self.graph.inputs]
         self.outputs = [_spec(port) for port in self.graph.outputs]
         self.float_layers = list(dict.fromkeys(n.layer for n in self.graph.nodes if _is_float(n)))
@@ -29,6 +33,10 @@ class IntegerBuild(Build):
     @cached_property
     def lowered(self) -> Lowered:
         return lower(self.request.program)
+
+    def with_graph(self, graph: ir.Graph) -> "IntegerBuild":
+        """The same target for another graph: verification finds a fault by building parts."""
+        return type(self)(_GraphRequest(**vars(self.request), graph=graph))
 
     @abstractmethod
     def execute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:

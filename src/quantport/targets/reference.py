@@ -8,8 +8,8 @@ from quantport.targets.interface import Costs, LayerCost, Request
 
 
 class ReferenceBuild(IntegerBuild):
-    def __init__(self, request: Request, graph: ir.Graph | None = None) -> None:
-        super().__init__(request, graph)
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
         self.interpreter = ir.Interpreter(self.graph)
 
     def execute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:

@@ -1,0 +1,81 @@
+"""Finds the layer at fault when a target's outputs are not the reference's, bit for bit."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantport import ir
+from quantport.errors import QuantportError
+from quantport.ir.interpreter import Values
+from quantport.report.verification import Departure
+from quantport.targets.integer import IntegerBuild, in_port_order
+
+
+def identical(these: Sequence[np.ndarray], those: Sequence[np.ndarray]) -> bool:
+    return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(these, those, strict=True))
+
+
+def outputs_of(graph: ir.Graph, trace: Values) -> list[np.ndarray]:
+    return [trace[port.tensor] for port in graph.outputs]
+
+
+def locate(build: IntegerBuild, history: Sequence[Sequence[np.ndarray]]) -> Departure:
+    """`history` holds the inputs of each call since a reset; the last call went wrong."""
+    lowered, optimized = build.lowered.graph, build.graph
+    before, after = _last_trace(lowered, history), _last_trace(optimized, history)
+    sample = f"On sample {len(history) - 1}"
+    if not identical(outputs_of(lowered, before), outputs_of(optimized, after)):
+        cause = f"{sample}, optimizing the graph changed the result: a pass is at fault."
+        return Departure(_first_changed(optimized, before, after), cause)
+    cause = f"{sample}, the target's result is not the reference's: its code is at fault."
+    return Departure(_first_miscompiled(build, after), cause)
+
+
+def _last_trace(graph: ir.Graph, history: Sequence[Sequence[np.ndarray]]) -> Values:
+    interpreter = ir.Interpreter(graph)
+    for inputs in history:
+        trace = interpreter.trace(in_port_order(graph, inputs))
+    return trace
+
+
+def _first_changed(optimized: ir.Graph, before: Values, after: Values) -> str | None:
+    """Passes drop tensors and reorder their elements, but do not change the values."""
+
+    def contents(array: np.ndarray) -> int:
+        return hash(np.sort(array, axis=None).tobytes())
+
+    known = set(map(contents, before.values()))
+    sizes = {array.size for array in before.values()}
+    for node in optimized.nodes:
+        if any(x.size in sizes and contents(after[x]) not in known for x in node.outputs):
+            return node.layer
+    return None
+
+
+def _first_miscompiled(build: IntegerBuild, trace: Values) -> str | None:
+    """Builds ever shorter beginnings of the graph, to find the shortest that goes wrong."""
+    nodes = build.graph.nodes
+
+    def goes_wrong(index: int) -> bool:
+        part = _beginning(build.graph, index + 1)
+        try:
+            results = build.with_graph(part).execute([trace[port.tensor] for port in part.inputs])
+        except QuantportError:
+            return True
+        return not identical(results, outputs_of(part, trace))
+
+    index = bisect_left(range(len(nodes)), True, key=goes_wrong)
+    return nodes[index].layer if index < len(nodes) else None
+
+
+def _beginning(graph: ir.Graph, length: int) -> ir.Graph:
+    """The first nodes. State becomes an input, and all that is needed later an output."""
+    nodes = graph.nodes[:length]
+    needed = {*graph.sinks, *(x for node in graph.nodes[length:] for x in node.inputs)}
+    results = [x for node in nodes for x in node.outputs if x in needed]
+    return ir.Graph(
+        inputs=[ir.Port(x, f"input_{index}") for index, x in enumerate(graph.sources)],
+        outputs=[ir.Port(x, f"output_{index}") for index, x in enumerate(results)],
+        nodes=nodes,
+    )
