@@ -32,7 +32,7 @@ def to_device(given: Any, spec: TensorSpec) -> np.ndarray:
         if x.isnan().any():
             raise QuantportError(f"input {spec.name!r} holds NaN, which has no code. Remove it.")
         limits = torch.iinfo(spec.dtype)
-        x = (torch.round(x.float() * (1 / spec.scale)) + spec.zero_point).clamp(
+        x = (torch.round(x.float() * (1 / spec.scale)) + (spec.zero_point or 0)).clamp(
             limits.min, limits.max
         )
     elif not is_real and not torch.equal(x.to(spec.dtype).to(x.dtype), x):
@@ -45,5 +45,5 @@ def to_device(given: Any, spec: TensorSpec) -> np.ndarray:
 def from_device(result: np.ndarray, spec: TensorSpec, dtype: torch.dtype) -> Tensor:
     y = torch.from_numpy(np.array(result, order="C"))
     if spec.scale is not None:
-        y = (y.float() - spec.zero_point) * spec.scale
+        y = (y.float() - (spec.zero_point or 0)) * spec.scale
     return y.to(dtype)
