@@ -39,7 +39,7 @@ OUTLINES = [
     (lambda m, x: (x * m.c + 1).tanh(), "| mul add | tanh |"),
     (lambda m, x: x.tanh() * 2 * m.c, "| tanh mul | mul |"),
     (lambda m, x: (x * m.c).relu() * m.c, "| mul relu | mul |"),
-    (lambda m, x: (x @ m.w).softmax(-1), "| matmul | softmax |"),
+    (lambda m, x: (x @ m.w).softmax(-1), "| linear | softmax |"),
     (lambda m, x: x.cumsum(2).relu(), "| cumsum | relu |"),
     (lambda m, x: x.sort().values, "| sort getitem |"),
     (lambda m, x: x + torch.ones_like(x), "| ones_like add |"),
@@ -137,6 +137,6 @@ def test_a_decomposed_program_is_quantized_too():
     model, x = nn.Sequential(*layers, nn.Linear(16, 5)).eval(), noise()
     quantized = qp.quantize(torch.export.export(model, (x,)).run_decompositions(), x)
     assert outline(quantized) == (
-        "| convolution relu | max_pool2d_with_indices getitem | reshape | addmm |"
+        "| convolution relu | max_pool2d_with_indices getitem | reshape | linear |"
     )
     assert snr(model(x), quantized(x)) > 30

@@ -30,7 +30,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="DATA",
         help="typical inputs: a .npy, .npz or .pt file, or a folder of .npy files",
     )
-    add("--scheme", help="a8w8 (default), a16w8 or a8w4")
+    add("--scheme", help="a8w8 (default), a16w8, a8w4 or 8da4w")
+    add("--group-size", type=int, metavar="N", help="weights to a scale at 8da4w (default: 32)")
     add("--ranges", metavar="METHOD", help="min-max (default), percentile or least-error")
     add(
         "--override",
@@ -72,18 +73,25 @@ def c_name(stem: str) -> str:
 
 
 def _quantized(program: "ExportedProgram", arguments: Namespace) -> "GraphModule":
+    from quantport.cli.programs import examples_of
+
+    options = _quantizing_options(arguments)
+    if arguments.calibration is None and arguments.scheme == "8da4w" and not arguments.override:
+        with working("Quantizing the weights"):  # it has no ranges to calibrate
+            return qp.quantize(program, [examples_of(program)], **options)
     if arguments.calibration is None:
         raise QuantportError(
             f"{arguments.model} is a float model; give typical inputs with --calibration DATA, "
             "so that it can be quantized"
         )
     with working(f"Calibrating on {arguments.calibration}"):
-        return qp.quantize(program, arguments.calibration, **_quantizing_options(arguments))
+        return qp.quantize(program, arguments.calibration, **options)
 
 
 def _quantizing_options(arguments: Namespace) -> dict[str, Any]:
     overrides = arguments.override and dict(arguments.override)
-    options = {"scheme": arguments.scheme, "ranges": arguments.ranges, "overrides": overrides}
+    options = {name: getattr(arguments, name) for name in ("scheme", "ranges", "group_size")}
+    options["overrides"] = overrides
     return {name: value for name, value in options.items() if value is not None}
 
 

@@ -13,12 +13,11 @@ from quantport.errors import QuantportError
 from quantport.nodes import layer_name
 from quantport.quantization import operators
 from quantport.quantization.graphs import (
-    add_call,
+    Writer,
     add_parameter,
     argument,
     first_operand,
     operator_name,
-    schema_arguments,
     stored,
 )
 
@@ -49,8 +48,9 @@ def fold_batch_norms(module: GraphModule) -> None:
             shape = (-1,) + (1,) * (layer.meta["val"].ndim - 2)
             gain = add_parameter(module, affine[0].view(shape), result, "gain")
             shift = add_parameter(module, affine[1].view(shape), result, "shift")
-            scaled = add_call(result, aten.mul.Tensor, layer, gain)
-            result.replace_all_uses_with(add_call(result, aten.add.Tensor, scaled, shift))
+            write = Writer(result)
+            scaled = write(aten.mul.Tensor, layer, gain)
+            result.replace_all_uses_with(write(aten.add.Tensor, scaled, shift))
         for node in [*norm.users, norm]:
             graph.erase_node(node)
 
@@ -65,9 +65,9 @@ def check_earlier_folding(module: GraphModule) -> None:
     if read.issuperset(names):
         return
     advice = "call quantizer.transform_for_annotation(module) before prepare_pt2e"
-    layers = {node: entry for node in module.graph.nodes if (entry := operators.weighted(node))}
-    for layer, entry in layers.items():
-        if len(argument(layer, entry.weight).users) > 1:
+    layers = [node for node in module.graph.nodes if operators.channel_axis(node) is not None]
+    for layer in layers:
+        if len(argument(layer, "weight").users) > 1:
             raise QuantportError(
                 f"layer '{layer_name(layer)}' runs more than once, and prepare_pt2e folds "
                 f"batch norms into such layers wrongly; {advice}"
@@ -83,8 +83,7 @@ def check_earlier_folding(module: GraphModule) -> None:
 def _hide_from_torchao(norm: Node) -> None:
     """Respells a norm that cannot be folded, since torchao would try and crash."""
     if norm.target is aten.batch_norm.default:
-        native = add_call(norm, aten.native_batch_norm.default, *norm.args[:-1])
-        native.meta["val"] = (norm.meta["val"],)
+        native = Writer(norm)(aten.native_batch_norm.default, *norm.args[:-1])
         norm.target, norm.args = getitem, (native, 0)
 
 
@@ -114,22 +113,19 @@ def _affine(module: GraphModule, norm: Node) -> tuple[Tensor, Tensor] | None:
 
 
 def _can_fold(module: GraphModule, layer: Node, readers: Counter[object]) -> bool:
-    entry = operators.weighted(layer)
-    if entry is None or _reader_count(layer) > 1:
+    if operators.channel_axis(layer) is None or _reader_count(layer) > 1:
         return False
-    weight, bias = argument(layer, entry.weight), argument(layer, entry.bias)
+    weight, bias = argument(layer, "weight"), argument(layer, "bias")
     if any(node and node.op != "get_attr" for node in (weight, bias)):
         return False
-    takes_bias = any(formal.name == "bias" for formal in schema_arguments(layer))
     # A norm works on axis 1, which holds the layer's channels only at the weight's own rank.
     same_axis = layer.meta["val"].ndim == weight.meta["val"].ndim
-    return takes_bias and same_axis and readers[id(stored(module, weight))] <= 1
+    return same_axis and readers[id(stored(module, weight))] <= 1
 
 
 def _fold(module: GraphModule, layer: Node, gain: Tensor, shift: Tensor) -> None:
     weight = stored(module, argument(layer, "weight")).double()
-    entry = operators.weighted(layer)
-    if entry and entry.axis == 1:  # transposed: (groups * inputs, outputs of one group, ...)
+    if operators.channel_axis(layer) == 1:  # transposed: (all inputs, outputs of one group, ...)
         groups = argument(layer, "groups")
         blocks = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
         folded = blocks * gain.view(groups, 1, -1, 1)

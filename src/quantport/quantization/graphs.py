@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import FakeTensor
+from torch.fx import GraphModule, Node, map_arg
 
 from quantport.nodes import arguments
 
@@ -38,16 +40,20 @@ def is_float(node: Node) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
-def stored(module: GraphModule, node: Node) -> Tensor:
+def stored(module: Any, node: Node) -> Tensor:
     """The tensor behind a `get_attr` node."""
     return attrgetter(str(node.target))(module)
 
 
-def add_parameter(module: GraphModule, value: Tensor, user: Node, role: str) -> Node:
-    """Stores `value` in the module and returns a node, just before `user`, that reads it."""
-    name = f"{user.name}_{role}"
+def unused_name(module: GraphModule, name: str) -> str:
     while hasattr(module, name):
         name += "_"
+    return name
+
+
+def add_parameter(module: GraphModule, value: Tensor, user: Node, role: str) -> Node:
+    """Stores `value` in the module and returns a node, just before `user`, that reads it."""
+    name = unused_name(module, f"{user.name}_{role}")
     module.register_parameter(name, torch.nn.Parameter(value.detach().float()))
     with module.graph.inserting_before(user):
         node = module.graph.get_attr(name)
@@ -55,9 +61,25 @@ def add_parameter(module: GraphModule, value: Tensor, user: Node, role: str) -> 
     return node
 
 
-def add_call(like: Node, target: Any, *args: Any) -> Node:
-    """A call just before `like`, in the same layer and with a result of the same shape."""
-    with like.graph.inserting_before(like):
-        node = like.graph.call_function(target, args)
-    node.meta.update(like.meta)
-    return node
+class Writer:
+    """Adds calls just before `anchor`, as part of its layer."""
+
+    def __init__(self, anchor: Node) -> None:
+        self._anchor = anchor
+
+    def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        graph = self._anchor.graph
+        with graph.inserting_before(self._anchor):
+            node = graph.call_function(target, args, kwargs)
+        values = map_arg(args, lambda operand: operand.meta["val"])
+        traced = (each.meta.get("val") for each in graph.find_nodes(op="placeholder"))
+        mode = next(x.fake_mode for x in traced if isinstance(x, FakeTensor))
+        with mode, enable_python_dispatcher():  # the latter keeps free sizes free
+            node.meta.update(self._anchor.meta, val=target(*values, **kwargs))
+        return node
+
+    def size(self, node: Node, axis: int) -> int | Node:
+        value = node.meta["val"]
+        if isinstance(value.shape[axis], int):
+            return value.shape[axis]
+        return self(torch.ops.aten.sym_size.int, node, axis % value.ndim)

@@ -1,7 +1,5 @@
 """What the quantizer knows of ATen operators. Any other has its inputs and outputs quantized."""
 
-from dataclasses import dataclass
-
 from torch.fx import Node
 
 from quantport.quantization.graphs import argument, operator_name
@@ -27,14 +25,19 @@ ACTIVATIONS = _names(
 # These end by rescaling an accumulator, which applies a following clamp for free.
 ACCUMULATING = ARITHMETIC | _names(
     "avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d mean sum"
-    " softmax _softmax"
+    " softmax _softmax matmul mm bmm"
+)
+SOFTMAX = _names("softmax _softmax _safe_softmax log_softmax _log_softmax")
+MASK_MAKING = _names(
+    "masked_fill where full full_like new_full fill scalar_tensor lift_fresh_copy triu tril"
 )
 # Every value of the result is a value of the first operand.
 SELECTING = _names(
     "alias amax amin channel_shuffle chunk clone contiguous embedding expand expand_as flatten flip"
     " gather index index_select max_pool1d max_pool2d max_pool3d max_pool1d_with_indices"
     " max_pool2d_with_indices adaptive_max_pool1d adaptive_max_pool2d movedim narrow permute"
-    " pixel_shuffle pixel_unshuffle repeat reshape reshape_as roll select slice split"
+    " pixel_shuffle pixel_unshuffle repeat repeat_interleave reshape reshape_as roll select"
+    " slice split"
     " split_with_sizes squeeze swapaxes t numpy_T mT tensor_split tile transpose unbind unflatten"
     " unfold unsqueeze upsample_nearest1d upsample_nearest2d _upsample_nearest_exact1d"
     " _upsample_nearest_exact2d view view_as _unsafe_view"
@@ -43,6 +46,7 @@ PADDING = _names(
     "pad constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d"
 )
 JOINING = _names("cat concat concatenate stack hstack vstack slice_scatter select_scatter")
+COPYING = JOINING | _names("embedding index index_select gather copy_")  # from constants too
 # These read no values of any operand, and those none but the first operand's.
 SHAPE_ONLY = _names(
     "sym_size sym_numel empty_like full_like ones_like zeros_like new_empty new_full new_ones"
@@ -51,30 +55,16 @@ SHAPE_ONLY = _names(
 FIRST_ONLY = _names("expand_as reshape_as view_as type_as")
 
 
-@dataclass(frozen=True)
-class Weighted:
-    """An operator that multiplies by weights: the names of its arguments, and their layout."""
-
-    input: str = "input"
-    weight: str = "weight"
-    bias: str = "bias"
-    axis: int = 0  # of the output channels in the weight
-    spatial: bool = True  # channels come before the spatial axes of the result, not last
-
-
-_TRANSPOSED = Weighted(axis=1)
+# The axis of the output channels in the weight.
 _WEIGHTED = {
-    "linear": Weighted(spatial=False),
-    "addmm": Weighted("mat1", "mat2", "self", axis=1, spatial=False),
-    "mm": Weighted("self", "mat2", axis=1, spatial=False),
-    "matmul": Weighted("self", "other", axis=1, spatial=False),
-    **dict.fromkeys(["conv1d", "conv2d", "conv3d", "convolution"], Weighted()),
-    **dict.fromkeys(["conv_transpose1d", "conv_transpose2d", "conv_transpose3d"], _TRANSPOSED),
+    **dict.fromkeys(_names("linear conv1d conv2d conv3d convolution"), 0),
+    **dict.fromkeys(_names("conv_transpose1d conv_transpose2d conv_transpose3d"), 1),
 }
 
 
-def weighted(node: Node) -> Weighted | None:
-    entry = _TRANSPOSED if argument(node, "transposed") else _WEIGHTED.get(operator_name(node))
-    if entry and (entry.spatial or argument(node, entry.weight).meta["val"].ndim == 2):
-        return entry
-    return None
+def channel_axis(node: Node) -> int | None:
+    """Of the weight of a convolution or a linear layer; None for any other node."""
+    axis = _WEIGHTED.get(operator_name(node))
+    if axis is None or argument(node, "weight").meta["val"].ndim < 2:
+        return None
+    return 1 if argument(node, "transposed") else axis

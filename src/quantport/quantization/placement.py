@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 
 from quantport.quantization import operators
 from quantport.quantization.graphs import argument, first_operand, is_float, operator_name
+from quantport.quantization.masks import masked_nodes
 from quantport.quantization.rewrites import is_state_update
 
 
@@ -66,16 +67,12 @@ class Placement:
 
     def __init__(self, graph: Graph) -> None:
         self.updates = [node for node in graph.nodes if is_state_update(node)]
-        state = {first_operand(node) for node in self.updates}
-        # For each node whose values depend on the inputs or the state, its operands that do too.
-        self.operands: dict[Node, list[Node]] = {}
-        self.users: dict[Node, list[Node]] = {}
-        for node in graph.nodes:
-            operands = [operand for operand in _read_by(node) if operand in self.operands]
-            if operands or node.op == "placeholder" or node in state:
-                self.operands[node], self.users[node] = operands, []
-                for operand in operands:
-                    self.users[operand].append(node)
+        self.operands = varying_operands(graph)
+        self.users: dict[Node, list[Node]] = {node: [] for node in self.operands}
+        for node, operands in self.operands.items():
+            for operand in operands:
+                self.users[operand].append(node)
+        self._masked = masked_nodes(graph)
         self.ends = {node for node, operands in self.operands.items() if not operands}
         while self._end_runs():
             pass
@@ -83,7 +80,8 @@ class Placement:
         self._share()
 
     def is_rounded(self, node: Node) -> bool:
-        return node in self.ends and is_float(node) and not _is_transparent(node)
+        exempt = node in self._masked or _is_transparent(node)
+        return node in self.ends and is_float(node) and not exempt
 
     def group(self, node: Node) -> Node:
         """The node that stands for all that share this one's parameters."""
@@ -97,7 +95,7 @@ class Placement:
     def rounded_operands(self, node: Node) -> list[Node]:
         """Its rounded activations, and the constants that must be integers like them."""
         name = operator_name(node)
-        if name in operators.JOINING | {"embedding", "index", "index_select", "gather", "copy_"}:
+        if name in operators.COPYING and node not in self._masked:
             constants = [operand for operand in _read_by(node) if operand not in self.operands]
         else:
             constants = []
@@ -163,6 +161,8 @@ class Placement:
         name, operands = operator_name(node), self.operands[node]
         constants = [x.meta.get("val") for x in _read_by(node) if x not in self.operands]
         scalar = all(x.numel() == 1 for x in constants if isinstance(x, Tensor))
+        if node in self._masked:
+            return Step.OTHER
         if unary and name in operators.SELECTING and first_operand(node) is operands[0]:
             return Step.SELECT
         if name in operators.CASTS and is_float(node) and not is_float(operands[0]):
@@ -172,7 +172,7 @@ class Placement:
         if unary and scalar and _is_pointwise(node):
             clamps = name in operators.CLAMPS and len(operands) == 1
             return Step.CLAMP if clamps else Step.POINTWISE
-        if name in operators.ACCUMULATING or operators.weighted(node):
+        if name in operators.ACCUMULATING or operators.channel_axis(node) is not None:
             return Step.ACCUMULATE
         return Step.OTHER
 
@@ -184,8 +184,9 @@ class Placement:
 
     def _share(self) -> None:
         for node, operands in self.operands.items():
-            name = operator_name(node)
-            if name in operators.JOINING:
+            if node in self._masked:
+                continue
+            if operator_name(node) in operators.JOINING:
                 # A tensor with other readers keeps its own, finer scale.
                 shared = [operand for operand in operands if self._has_one_reader(operand)]
             elif node in self.updates:
@@ -204,6 +205,17 @@ class Placement:
                 return True
             node = first_operand(node)
         return False
+
+
+def varying_operands(graph: Graph) -> dict[Node, list[Node]]:
+    """For each node whose values depend on the inputs or the state, its operands that do too."""
+    state = {first_operand(node) for node in graph.nodes if is_state_update(node)}
+    varying: dict[Node, list[Node]] = {}
+    for node in graph.nodes:
+        operands = [operand for operand in _read_by(node) if operand in varying]
+        if operands or node.op == "placeholder" or node in state:
+            varying[node] = operands
+    return varying
 
 
 def _read_by(node: Node) -> list[Node]:

@@ -1,7 +1,7 @@
 """Post-training quantization: export, calibrate, convert."""
 
 from collections.abc import Iterable, Mapping
-from itertools import chain
+from itertools import chain, islice
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,11 @@ from quantport import samples
 from quantport.errors import QuantportError
 from quantport.quantization import capture
 from quantport.quantization.exported import float_module, slots_of
-from quantport.quantization.graphs import stored
+from quantport.quantization.graphs import first_operand, stored
+from quantport.quantization.observers import ActivationObserver
 from quantport.quantization.overrides import Selector
-from quantport.quantization.quantizer import DEFAULT_RANGES, Quantizer
+from quantport.quantization.quantizer import DEFAULT_GROUP_SIZE, DEFAULT_RANGES, Quantizer
+from quantport.quantization.rewrites import is_state_update
 
 _WHAT = "the calibration data"
 
@@ -27,6 +29,7 @@ def quantize(
     *,
     overrides: Mapping[Selector, str] | None = None,
     ranges: str = DEFAULT_RANGES,
+    group_size: int = DEFAULT_GROUP_SIZE,
 ) -> GraphModule:
     """Returns a quantized copy of `model`: an ordinary PT2E module that PyTorch can call.
 
@@ -34,9 +37,9 @@ def quantize(
         model: a float module in eval mode, or its exported program.
         calibration: typical inputs: an iterable of tensors or tuples such as a `DataLoader`, one
             stack of samples, or the path of a data file. Trailing labels are ignored.
-        scheme, overrides, ranges: as for `Quantizer`.
+        scheme, overrides, ranges, group_size: as for `Quantizer`.
     """
-    quantizer = Quantizer(scheme, overrides=overrides, ranges=ranges)
+    quantizer = Quantizer(scheme, overrides=overrides, ranges=ranges, group_size=group_size)
     items: Iterable[samples.Item]
     if isinstance(model, ExportedProgram):
         program = model
@@ -50,10 +53,12 @@ def quantize(
         raise QuantportError(
             f"quantize takes an nn.Module or an ExportedProgram, not {type(model).__name__}"
         )
+    batches = samples.batches(items, slots_of(program))
     # Ours first: prepare_pt2e starts by folding whatever batch norms it finds, valid or not.
     module = quantizer.transform_for_annotation(float_module(program))
     prepared = prepare_pt2e(module, quantizer)
-    _calibrate(prepared, samples.batches(items, slots_of(program)))
+    has_ranges = any(isinstance(each, ActivationObserver) for each in prepared.modules())
+    _calibrate(prepared, batches if has_ranges else islice(batches, 1))  # one shows the weights
     converted = convert_pt2e(prepared)
     # A new module takes only the tensors that the graph still reads.
     return GraphModule(converted, converted.graph).eval().requires_grad_(False)
@@ -62,8 +67,9 @@ def quantize(
 @torch.no_grad()
 def _calibrate(prepared: GraphModule, batches: Iterable[samples.Inputs]) -> None:
     """Runs the batches in order, then puts any state back as it was."""
-    tensors = [stored(prepared, node) for node in prepared.graph.find_nodes(op="get_attr")]
-    before = [(x, x.clone()) for x in tensors if isinstance(x, Tensor)]
+    state = [first_operand(node) for node in prepared.graph.nodes if is_state_update(node)]
+    tensors = [stored(prepared, node) for node in state if node.op == "get_attr"]
+    before = [(x, x.clone()) for x in tensors]
     # A program exported with a number or a flag among its inputs has that value built in.
     inputs = [node.meta.get("val") for node in prepared.graph.find_nodes(op="placeholder")]
     interpreter = Interpreter(prepared)

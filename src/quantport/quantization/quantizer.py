@@ -10,37 +10,30 @@ from torchao.quantization.pt2e import quantizer as pt2e
 
 from quantport.errors import QuantportError
 from quantport.nodes import layer_name
-from quantport.quantization import operators
 from quantport.quantization.batch_norm import check_earlier_folding, fold_batch_norms
-from quantport.quantization.graphs import argument
-from quantport.quantization.observers import (
-    ActivationObserver,
-    BiasObserver,
-    HistogramObserver,
-    Observer,
-    WeightObserver,
-)
+from quantport.quantization.compounds import open_compounds
+from quantport.quantization.dynamic import GroupObserver, TokenObserver
+from quantport.quantization.observers import BiasObserver, Observer
 from quantport.quantization.overrides import Overrides, Selector
-from quantport.quantization.placement import Placement
-from quantport.quantization.ranges import METHODS, min_max
+from quantport.quantization.ranges import METHODS
 from quantport.quantization.rewrites import simplify
-from quantport.quantization.schemes import BIAS, Grid, scheme_named
+from quantport.quantization.rms_norm import fuse_rms_norms
+from quantport.quantization.schemes import scheme_named
+from quantport.quantization.sites import Settings, Site, Sites
 
 DEFAULT_RANGES = "min-max"
+DEFAULT_GROUP_SIZE = 32
 _ANNOTATION = "quantization_annotation"
-_TRAINING_DECAY = 0.01
-
-# A node's result, or an operand on its way into a node.
-Site = Node | tuple[Node, Node]
 
 
 class Quantizer(pt2e.Quantizer):
     """Annotates an exported model for `prepare_pt2e` or `prepare_qat_pt2e`.
 
     Args:
-        scheme: `a8w8`, `a16w8` or `a8w4`.
+        scheme: `a8w8`, `a16w8`, `a8w4` or `8da4w`.
         overrides: other schemes for chosen modules, by name or class.
         ranges: how calibration chooses a range: `min-max`, `percentile` or `least-error`.
+        group_size: the most weights that share a scale at `8da4w`.
     """
 
     def __init__(
@@ -49,23 +42,28 @@ class Quantizer(pt2e.Quantizer):
         *,
         overrides: Mapping[Selector, str] | None = None,
         ranges: str = DEFAULT_RANGES,
+        group_size: int = DEFAULT_GROUP_SIZE,
     ) -> None:
         if ranges not in METHODS:
             raise QuantportError(f"unknown ranges {ranges!r}; choose one of {', '.join(METHODS)}")
-        self._scheme = scheme_named(scheme)
-        self._overrides = Overrides(overrides or {})
-        self._method = METHODS[ranges]
+        if not isinstance(group_size, int) or group_size < 2:
+            raise QuantportError(f"group_size is {group_size!r}; give an integer of at least 2")
+        self._settings = Settings(
+            scheme_named(scheme), Overrides(overrides or {}), METHODS[ranges], group_size
+        )
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
-        """Makes in-place operators plain and folds batch norms. Safe to call twice."""
+        """Respells the graph in the operators that we annotate. Safe to call twice."""
         if not model.meta.get("quantport_transformed"):
             check_earlier_folding(model)
-            self._overrides.check(model.graph)
+            self._settings.overrides.check(model.graph)
         for write in simplify(model.graph):
             raise QuantportError(
                 f"layer '{layer_name(write)}' writes in place to a view or a buffer; "
                 "call run_decompositions({}) on the exported program before preparing it"
             )
+        open_compounds(model.graph)
+        fuse_rms_norms(model.graph)
         fold_batch_norms(model)
         model.graph.eliminate_dead_code()
         model.recompile()
@@ -74,7 +72,7 @@ class Quantizer(pt2e.Quantizer):
 
     def annotate(self, model: GraphModule) -> GraphModule:
         first_sites: dict[Observer, Site] = {}
-        for site, observer in self._observers(model, training=False).items():
+        for site, observer in Sites(model.graph, self._settings, False).observers.items():
             first = first_sites.setdefault(observer, site)
             spec = _spec(observer) if first is site else pt2e.SharedQuantizationSpec(first)
             if isinstance(site, Node):
@@ -97,61 +95,9 @@ class Quantizer(pt2e.Quantizer):
         output = model.graph.output_node()
         training = isinstance(observers.pop(output), FakeQuantizeBase)
         _annotation(output).output_qspec = None
-        ours = self._observers(model, training)
+        ours = Sites(model.graph, self._settings, training).observers
         modules = {each: _simulating(each) if training else each for each in set(ours.values())}
         observers.update({site: modules[observer] for site, observer in ours.items()})
-
-    def _observers(self, model: GraphModule, training: bool) -> dict[Site, Observer]:
-        """The observer of each site, in the order in which torchao visits them."""
-        placement = Placement(model.graph)
-        grids = self._overridden_grids(placement)
-        results = {placement.group(node) for node in model.graph.output_node().all_input_nodes}
-        activations: dict[Node, Observer] = {}
-        weights: dict[tuple[Node, Grid, int], WeightObserver] = {}
-        sites: dict[Site, Observer] = {}
-
-        def observer_of(node: Node) -> Observer:
-            group = placement.group(node)
-            if group not in activations:
-                grid, layer = grids.get(group, self._scheme.activations), layer_name(group)
-                if training:
-                    activations[group] = ActivationObserver(grid, layer, _TRAINING_DECAY)
-                elif self._method is min_max or group in results:  # the largest score matters most
-                    activations[group] = ActivationObserver(grid, layer)
-                else:
-                    activations[group] = HistogramObserver(grid, layer, self._method)
-            return activations[group]
-
-        for node, operands in placement.operands.items():
-            for operand in placement.rounded_operands(node):
-                sites[operand, node] = observer_of(operand if operand in operands else node)
-            entry = operators.weighted(node)
-            if entry and operands == [argument(node, entry.input)]:
-                source, layer = observer_of(operands[0]), layer_name(node)
-                weight, bias = argument(node, entry.weight), argument(node, entry.bias)
-                grid = (self._overrides.scheme_of(node) or self._scheme).weights
-                scales = sites[weight, node] = weights.setdefault(
-                    (weight, grid, entry.axis), WeightObserver(grid, layer, entry.axis)
-                )
-                offsets = None
-                if bias and bias.meta["val"].ndim == 1:
-                    offsets = sites[bias, node] = BiasObserver(BIAS, layer, source, scales)
-                scales.uses.append((source, offsets))
-            if operands and placement.is_rounded(node):
-                sites[node] = observer_of(node)
-        return sites
-
-    def _overridden_grids(self, placement: Placement) -> dict[Node, Grid]:
-        """An override holds for what a layer reads and writes; where two meet, the finer wins."""
-        layers: dict[Grid, list[Node]] = {}
-        for node, operands in placement.operands.items():
-            if operands and node.op != "output" and (scheme := self._overrides.scheme_of(node)):
-                layers.setdefault(scheme.activations, []).append(node)
-        return {
-            group: grid
-            for grid in sorted(layers, key=lambda grid: grid.steps)
-            for group in placement.boundary(layers[grid])
-        }
 
 
 def _annotation(node: Node) -> pt2e.QuantizationAnnotation:
@@ -172,5 +118,7 @@ def _spec(observer: Observer) -> pt2e.QuantizationSpecBase:
 
 
 def _simulating(observer: Observer) -> torch.nn.Module:
-    """Rounds while training. A bias is left alone: its steps are too fine to matter."""
-    return observer if isinstance(observer, BiasObserver) else FakeQuantize(lambda **_: observer)
+    """Rounds while training. A bias's steps are too fine to matter; `8da4w` rounds by itself."""
+    if isinstance(observer, BiasObserver | TokenObserver | GroupObserver):
+        return observer
+    return FakeQuantize(lambda **_: observer)

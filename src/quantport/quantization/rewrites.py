@@ -7,7 +7,6 @@ from quantport.quantization import operators
 from quantport.quantization.graphs import (
     argument,
     first_operand,
-    is_float,
     operator_name,
     schema_arguments,
 )
@@ -29,7 +28,7 @@ def simplify(graph: Graph) -> list[Node]:
         elif node.target is aten.view.default:
             node.target = aten.reshape.default  # holds for any layout of the input
     order = {node: index for index, node in enumerate(graph.nodes)}
-    writes = [node for node in graph.nodes if _writes(node) and is_float(node)]
+    writes = [node for node in graph.nodes if _writes(node) and not _counts_batches(node)]
     return [node for node in writes if not _make_plain(node, order)]
 
 
@@ -49,6 +48,11 @@ def _does_nothing(node: Node) -> bool:
 def _writes(node: Node) -> bool:
     alias = next((formal.alias_info for formal in schema_arguments(node)), None)
     return alias is not None and alias.is_write
+
+
+def _counts_batches(node: Node) -> bool:
+    """Such a write goes away with its batch norm."""
+    return str(first_operand(node).target).endswith("num_batches_tracked")
 
 
 def _is_view(node: Node) -> bool:

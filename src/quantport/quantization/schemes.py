@@ -24,20 +24,24 @@ class Grid:
 
 @dataclass(frozen=True)
 class Scheme:
-    activations: Grid
+    activations: Grid | None  # None leaves them float
     weights: Grid
+    groups: Grid | None = None  # a linear layer's weights, if it scales its input at run time
 
 
 _A8 = Grid(torch.int8, -128, 127, symmetric=False)
 _A16 = Grid(torch.int16, -32768, 32767, symmetric=True, headroom=1.25)
 _W8 = Grid(torch.int8, -127, 127, symmetric=True)
 _W4 = Grid(torch.int8, -7, 7, symmetric=True)
+_W4_GROUPS = Grid(torch.int8, -8, 7, symmetric=True)
+TOKENS = _A8
 BIAS = Grid(torch.int32, -(2**31), 2**31 - 1, symmetric=True)
 
 SCHEMES = {
     "a8w8": Scheme(_A8, _W8),
     "a16w8": Scheme(_A16, _W8),
     "a8w4": Scheme(_A8, _W4),
+    "8da4w": Scheme(None, _W8, _W4_GROUPS),
 }
 
 
