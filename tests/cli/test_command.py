@@ -47,6 +47,15 @@ def from_python(quantized, example=SAMPLES[:1]):
     return written("expected")
 
 
+def test_a_float_model_becomes_c_with_a_summary(capsys):
+    Path("net.pt2").rename("my-model v2.pt2")
+    assert compile_("--calibration", "data.npy", model="my-model v2.pt2", target="cortex-m4") == 0
+    assert b"void my_model_v2_run(" in written()["my_model_v2.h"]
+    output = capsys.readouterr()
+    assert all(word in output.out.lower() for word in ("flash", "ram", "cycles"))
+    assert "Calibrating on data.npy" in output.err
+
+
 def test_the_options_are_those_of_quantize():
     options = ["--scheme", "a8w4", "--ranges", "percentile", "--override", "3=a16w8"]
     assert compile_("-c", "data.npy", "--integer-only", *options) == 0
@@ -84,6 +93,18 @@ def test_keyword_and_constant_inputs():
     np.savez("data.npz", offset=offset, x=x)
     assert compile_("-c", "data.npz", "--name", "sum", "--integer-only") == 0
     assert re.findall(rb"^input .* name='(\w+)'", written()["sum.ir"], re.M) == [b"x", b"offset"]
+
+
+def test_8da4w_needs_no_calibration(monkeypatch):
+    def stop(module, *_, **__):
+        modules.append(module)
+        raise KeyboardInterrupt
+
+    modules = []
+    monkeypatch.setattr(qp, "compile", stop)
+    assert compile_("--scheme", "8da4w", "--group-size", "4") == 130
+    expected = qp.quantize(network(), SAMPLES, "8da4w", group_size=4)
+    assert torch.equal(*modules[0](SAMPLES[:1]), expected(SAMPLES[:1]))
 
 
 def test_the_files_are_kept_when_measuring_fails(capsys, monkeypatch):

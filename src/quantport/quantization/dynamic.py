@@ -80,7 +80,7 @@ class GroupObserver(WeightObserver):
 
     def _quantized(self) -> tuple[Tensor, Tensor]:
         scales = self.calculate_qparams()[0][:, None]
-        codes = (self.weight / scales).round().clamp(self.quant_min, self.quant_max)
+        codes = (self._rows() / scales).round().clamp(self.quant_min, self.quant_max)
         return codes.to(self.dtype), scales
 
 

@@ -117,10 +117,13 @@ class WeightObserver(Observer):
         self.weight = x.detach().clone()
         return x
 
-    def calculate_qparams(self, **_: Any) -> tuple[Tensor, Tensor]:
+    def _rows(self) -> Tensor:
         if self.weight is None:
             raise self._never_ran()
-        rows = self.weight.movedim(self.axis, 0).flatten(1).float()
+        return self.weight.movedim(self.axis, 0).flatten(1).float()
+
+    def calculate_qparams(self, **_: Any) -> tuple[Tensor, Tensor]:
+        rows = self._rows()
         if not rows.isfinite().all():
             raise self._not_finite()
         scale = rows.abs().amax(1) / self.grid.high

@@ -40,7 +40,7 @@ def _match(node: Node) -> tuple[Node, int, float] | None:
         mean, eps = argument(mean, "self"), argument(mean, "other")
     if operator_name(mean) != "mean" or not argument(mean, "keepdim"):
         return None
-    axes, square = argument(mean, "dim") or (), argument(mean, "self")
+    axes, square = argument(mean, "dim") or [], argument(mean, "self")
     squares = {"pow": (x, 2), "mul": (x, x), "square": (x,)}
     if len(axes) != 1 or square.args != squares.get(operator_name(square)):
         return None
