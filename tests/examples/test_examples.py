@@ -1,0 +1,39 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def accuracies(tmp_path, monkeypatch, capsys):
+    def run(example):
+        runpy.run_path(str(ROOT / "examples" / example), run_name="__main__")
+        lines = re.findall(r"^(?:Float|On-chip|4-bit).*?([\d.]+)%", capsys.readouterr().out, re.M)
+        return map(float, lines)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    return run
+
+
+def test_the_chip_is_as_accurate_as_the_float_model(accuracies):
+    ideal, on_chip = accuracies("digits.py")
+    assert ideal > 96 and on_chip > ideal - 1
+    assert Path("build/digits/digits.c").exists()
+
+
+def test_training_recovers_what_4_bit_weights_lost(accuracies):
+    ideal, calibrated, trained = accuracies("qat.py")
+    assert trained - calibrated > (ideal - calibrated) / 2 > 0
+
+
+@pytest.mark.parametrize("page", ["quantizing.md", "command.md"])
+def test_the_snippets_of_a_page_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    snippets = re.findall(r"```python\n(.*?)```", text, re.S)
+    assert snippets
+    exec("\n".join(snippets), {})
