@@ -1,0 +1,94 @@
+"""Recurrent layers stay whole in the graph: what of them is quantized, and in what form."""
+
+from collections.abc import Container, Iterator
+from operator import getitem
+
+import torch
+from torch.fx import Graph, Node
+
+from quantport.nodes import arguments
+from quantport.quantization.graphs import Writer
+from quantport.quantization.rolling import erase_call, results_of, roll_cells
+from quantport.recurrence import GRU, LAYERS, LSTM, RELU, Call, quick_tracing
+
+aten = torch.ops.aten
+
+
+@quick_tracing()
+def rewrite_recurrence(graph: Graph) -> None:
+    """Makes layers of cells, and takes apart the layers whose inside must show."""
+    roll_cells(graph)
+    for node in [node for node in graph.nodes if node.target in LAYERS]:
+        call: Call[Node] = Call(*arguments(node))
+        hides_steps = call.layers > 1 or any(results_of(node).values())
+        if call.drops or (node.target is RELU and hides_steps):
+            _unstack(node)
+
+
+def weights(node: Node) -> list[Node]:
+    """The matrices of a recurrent layer. Its biases stay float until it is lowered."""
+    parameters = Call(*arguments(node)).parameters if node.target in LAYERS else []
+    return [each for each in parameters if each.meta["val"].ndim == 2]
+
+
+def initial_state(node: Node) -> Node | None:
+    """For a final state of a recurrent layer, the state that it started as."""
+    if node.target is getitem:
+        layer, index = arguments(node)
+        if layer.target in LAYERS and index:
+            return Call(*arguments(layer)).states[index - 1]
+    return None
+
+
+def memories(graph: Graph, varying: Container[Node]) -> Iterator[Node]:
+    """The states that add up small changes, which 8 bits would round away.
+
+    That is an LSTM's cell state, and the state of a GRU that is handed from call to call.
+    """
+    for node in graph.nodes:
+        if node.target in (LSTM, GRU):
+            states = Call(*arguments(node)).states
+            ends = [end for end, index in results_of(node).items() if index == len(states)]
+            if node.target is LSTM or (ends and states[0] in varying):
+                yield from (states[-1], *ends)
+
+
+def _unstack(node: Node) -> None:
+    """One call for each layer of a stack.
+
+    Dropout becomes an operator, which can be switched off after training. Only calibration can
+    bound the state of a ReLU layer, so all its steps become a tensor that is observed.
+    """
+    call: Call[Node] = Call(*arguments(node))
+    write = Writer(node)
+    x, ends = call.input, []
+    count = len(call.parameters) // call.layers
+    for layer in range(call.layers):
+        if layer and call.drops:
+            x = write(aten.dropout.default, x, call.dropout, True)
+        rows = (layer * call.directions, (layer + 1) * call.directions)
+        states = [write(aten.slice.Tensor, state, 0, *rows) for state in call.states]
+        parameters = list(call.parameters[layer * count : (layer + 1) * count])
+        one = call._replace(input=x, parameters=parameters, layers=1, dropout=0.0)
+        results = write(node.target, *one.with_states(states))
+        x, *last = (write(getitem, results, index) for index in range(1 + len(states)))
+        ends.append([_last_steps(write, x, call)] if node.target is RELU else last)
+    replacements = [x, *(_joined(write, list(parts)) for parts in zip(*ends, strict=True))]
+    for result, index in results_of(node).items():
+        result.replace_all_uses_with(replacements[index])
+    erase_call(node)
+
+
+def _last_steps(write: Writer, sequence: Node, call: Call[Node]) -> Node:
+    """The final state, read from the output. The reverse direction ends at the first step."""
+    width = sequence.meta["val"].shape[2] // call.directions
+    parts = []
+    for direction, step in enumerate((-1, 0)[: call.directions]):
+        row = write(aten.select.int, sequence, int(call.batch_first), step)
+        row = write(aten.slice.Tensor, row, 1, direction * width, (direction + 1) * width)
+        parts.append(write(aten.unsqueeze.default, row, 0))
+    return _joined(write, parts)
+
+
+def _joined(write: Writer, parts: list[Node]) -> Node:
+    return write(aten.cat.default, parts) if len(parts) > 1 else parts[0]
