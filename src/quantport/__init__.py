@@ -7,10 +7,19 @@ from quantport.errors import QuantportError
 
 if TYPE_CHECKING:
     from quantport.artifact import Artifact, compile
+    from quantport.ops import register_ops
     from quantport.quantization import Quantizer, quantize
     from quantport.targets.interface import TensorSpec
 
-__all__ = ["Artifact", "Quantizer", "QuantportError", "TensorSpec", "compile", "quantize"]
+__all__ = [
+    "Artifact",
+    "Quantizer",
+    "QuantportError",
+    "TensorSpec",
+    "compile",
+    "quantize",
+    "register_ops",
+]
 
 # Loaded on first use, so that the command starts without waiting for PyTorch.
 _HOMES = {
@@ -19,6 +28,7 @@ _HOMES = {
     "TensorSpec": "targets.interface",
     "compile": "artifact",
     "quantize": "quantization",
+    "register_ops": "ops",
 }
 
 

@@ -1,4 +1,4 @@
-"""Exports the source of a compile, and makes the graph functional."""
+"""Exports the source of a compile, and makes the graph functional and canonical."""
 
 import os
 import warnings
@@ -12,9 +12,10 @@ from torch.utils import _pytree as pytree
 
 from quantport.errors import QuantportError
 from quantport.frontend.archive import load
+from quantport.frontend.dialects import in_canonical_operators, is_canonical
+from quantport.ops import NAMESPACES, register_kernels
 
 Source = nn.Module | ExportedProgram | str | os.PathLike[str]
-QUANTIZED_NAMESPACES = ("quantized_decomposed", "torchao", "cadence")
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Program:
 
 def is_quantized(program: ExportedProgram) -> bool:
     namespaces = {getattr(node.target, "namespace", None) for node in program.graph.nodes}
-    return not namespaces.isdisjoint(QUANTIZED_NAMESPACES)
+    return not namespaces.isdisjoint(NAMESPACES)
 
 
 def capture(source: Source, example_inputs: Any = None, dynamic_shapes: Any = None) -> Program:
@@ -46,11 +47,18 @@ def capture(source: Source, example_inputs: Any = None, dynamic_shapes: Any = No
             "module that wraps the model."
         )
     args, kwargs = pytree.tree_map(lambda x: x.detach().contiguous().clone(), (args, kwargs))
+    register_kernels()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about PyTorch's own internals
         try:
             original = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
             exported = original.run_decompositions({})
+            if not is_canonical(exported):
+                module = in_canonical_operators(exported)
+                exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+                exported = exported.run_decompositions({})
+        except QuantportError:
+            raise
         except Exception as error:  # tracing runs the user's code, which may raise anything
             shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in examples)
             cause = str(error).strip().partition("\n")[0]
