@@ -34,7 +34,8 @@ class Program:
 
 def is_quantized(program: ExportedProgram) -> bool:
     namespaces = {getattr(node.target, "namespace", None) for node in program.graph.nodes}
-    return not namespaces.isdisjoint(NAMESPACES)
+    libraries = {type(x).__module__.partition(".")[0] for x in program.state_dict.values()}
+    return not namespaces.isdisjoint(NAMESPACES) or "torchao" in libraries
 
 
 def capture(source: Source, example_inputs: Any = None, dynamic_shapes: Any = None) -> Program:

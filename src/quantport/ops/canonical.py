@@ -23,7 +23,7 @@ CANONICAL = DEQUANTIZERS | {
 
 Scale = Tensor | float
 ZeroPoint = Tensor | int | None
-Bounds = tuple[Any, Any]
+Bounds = Sequence[Any]  # quant_min and quant_max
 
 
 def is_known(x: Any) -> bool:
@@ -49,7 +49,7 @@ def quantize(
     `blocks` counts the scales along each axis of `x`. Without it, there is one for all of `x`.
     """
     is_byte = dtype.itemsize == 1 and _is_unsigned(dtype)  # narrower types are stored as one
-    codes = (*_limits(dtype, bounds), torch.uint8 if is_byte else dtype)
+    codes = (*limits(dtype, bounds), torch.uint8 if is_byte else dtype)
     x = cast(x, torch.float32)
     grid = _Blocks(x, blocks, scale, zero_point)
     if grid.is_uniform:
@@ -74,7 +74,7 @@ def dequantize(
     if isinstance(zero_point, Tensor) and not _is_whole(zero_point):
         offsets = _Blocks(x, blocks, zero_point.reshape(-1) * torch.as_tensor(scale).reshape(-1), 0)
         return dequantize(x, scale, None, bounds, blocks) - offsets.spread()
-    codes = (*_limits(x.dtype, bounds), x.dtype)
+    codes = (*limits(x.dtype, bounds), x.dtype)
     grid = _Blocks(x, blocks, scale, zero_point)
     if grid.is_uniform:
         return decomposed.dequantize_per_tensor.default(x, *grid.numbers(), *codes)
@@ -106,7 +106,7 @@ def _is_unsigned(dtype: torch.dtype) -> bool:
     return str(dtype).startswith("torch.uint")
 
 
-def _limits(dtype: torch.dtype, bounds: Bounds) -> tuple[int, int]:
+def limits(dtype: torch.dtype, bounds: Bounds) -> tuple[int, int]:
     """The bounds, and the type's own where one is missing."""
     if not (width := re.fullmatch(r"torch\.u?int(\d+)", str(dtype))):
         raise QuantportError(f"codes of type {dtype} are not supported. Quantize to integers.")

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from quantport.ops.canonical import Scale, ZeroPoint, along, cast, decomposed, dequantize, quantize
+from quantport.ops.canonical import Scale, ZeroPoint, along, cast, dequantize, quantize
+from quantport.ops.dialects.ranges import Range
 from quantport.ops.registry import Dialect, Form
 
 dialect = Dialect("quantized_decomposed")
@@ -53,42 +54,38 @@ def fake_quant_per_channel(
 dialect.enter(Form.FLOAT, "convert_element_type", rewrite=cast)
 
 
-def _extent(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The range of `x`, widened to hold zero."""
-    row = cast(x, torch.float32).reshape(1, -1)
-    return row.amin(1).clamp(max=0), row.amax(1).clamp(min=0)
+def _whole(x: Tensor) -> Range:
+    return Range.of(cast(x, torch.float32).reshape(1, -1), [1])
+
+
+def _widened(scale: Tensor, zero_point: Tensor) -> tuple[Tensor, Tensor]:
+    return scale.double(), zero_point.long()
 
 
 @dialect.rewrite(Form.DYNAMIC, "choose_qparams")
 def choose_qparams(x: Tensor, low: int, high: int, eps: float, _: Any) -> tuple[Tensor, Tensor]:
-    least, most = _extent(x)
-    scale = ((most - least) / (high - low)).clamp(min=eps)
-    return scale.double(), (low - (least / scale).round()).clamp(low, high).long()
+    return _widened(*_whole(x).asymmetric(low, high, eps))
 
 
 @dialect.rewrite(Form.DYNAMIC, "choose_qparams_symmetric")
 def choose_qparams_symmetric(
     x: Tensor, low: int, high: int, eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    least, most = _extent(x)
-    scale = (torch.maximum(-least, most) / ((high - low) / 2)).clamp(min=eps)
-    middle = 128 if dtype == torch.uint8 else 0
-    return scale.double(), torch.full_like(scale, middle, dtype=torch.int64)
+    half, zero = (high - low) / 2, {torch.uint8: 2**7, torch.uint16: 2**15}.get(dtype, 0)
+    return _widened(*_whole(x).symmetric(half, half, eps, zero))
 
 
 @dialect.rewrite(Form.DYNAMIC, "choose_qparams_per_token")
 def choose_qparams_per_token(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    reach = cast(x.abs().amax(-1, keepdim=True), torch.float32)
-    scales = reach.clamp(min=1e-5) / torch.iinfo(dtype).max
-    return scales, torch.zeros_like(scales)
+    high = torch.iinfo(dtype).max
+    return Range.of(cast(x, torch.float32), [-1], True).symmetric(high, high, 1e-5 / high, 0)
 
 
-dialect.enter(
-    Form.DYNAMIC,
-    "choose_qparams_per_token_asymmetric",
-    "_choose_qparams_per_token_asymmetric_impl",
-    rewrite=decomposed._choose_qparams_per_token_asymmetric_impl.default.decompose,
+@dialect.rewrite(
+    Form.DYNAMIC, "choose_qparams_per_token_asymmetric", "_choose_qparams_per_token_asymmetric_impl"
 )
+def choose_qparams_per_token_asymmetric(x: Tensor, _: torch.dtype) -> tuple[Tensor, Tensor]:
+    return _widened(*Range.of(x, [-1], True).asymmetric(-128, 127, torch.finfo(torch.float32).eps))
 
 
 def _groups(matrix: Tensor, scales: Tensor) -> list[int]:
