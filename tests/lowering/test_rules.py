@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from support.lowering import assert_lowered, draw, int8_weight
+from support.lowering import assert_lowered, draw, grid_of, int8_weight, rounded
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 widths = pytest.mark.parametrize("dtype", [torch.int8, torch.int16], ids=["a8", "a16"])
@@ -203,3 +203,159 @@ def test_movement():
 
 def test_unsigned_codes():
     assert_lowered([random_convolution(2), (torch.add, [draw(9), draw(9)])], torch.uint8)
+
+
+@widths
+@pytest.mark.parametrize("dims", [1, 2])
+def test_transposed_convolution(dims, dtype):
+    def case():
+        groups = choice([1, 1, 2, 3])
+        inputs, outputs = groups * randint(1, 3), randint(1, 3)
+        stride, dilation, padding = some(dims, 1, 3), some(dims, 1, 2), some(dims, 0, 2)
+        extra = [randint(0, max(pair) - 1) for pair in zip(stride, dilation, strict=True)]
+        weight = int8_weight(torch.randn(inputs, outputs, *some(dims, 1, 4)), axis=1)
+        options = (torch.randn(groups * outputs), stride, padding, extra, groups, dilation)
+        convolve = [F.conv_transpose1d, F.conv_transpose2d][dims - 1]
+        x = draw(*batch(), inputs, *some(dims, 5, 7))
+        return lambda x: convolve(x, weight(), *options).relu(), [x]
+
+    assert_lowered([case() for _ in range(14)], dtype)
+
+
+@widths
+def test_matmul(dtype):
+    shapes = [((3, 5), (5, 2)), ((2, 3, 4, 9), (2, 3, 9, 5)), ((2, 1, 4, 6), (3, 6, 1))]
+    shapes += [((7,), (2, 7, 3)), ((2, 3, 7), (7,)), ((40,), (40, 4))]
+    weight, bias = int8_weight(torch.randn(6, 5), axis=1), torch.randn(5)
+    cases = [(torch.matmul, [draw(*left), draw(*right)]) for left, right in shapes]
+    cases += [
+        (lambda x: x @ weight(), [draw(2, 3, 6)]),
+        (lambda x: torch.addmm(bias, x, weight()), [draw(3, 6)]),
+        (lambda x, y: torch.einsum("bik,bjk->bij", x, y), [draw(2, 3, 4), draw(2, 5, 4)]),
+    ]
+    assert_lowered(cases, dtype)
+
+
+@widths
+def test_norms(dtype):
+    def case(norm, *shape, gain=1):
+        for tensor in norm.parameters():
+            nn.init.normal_(tensor)
+        rows = torch.logspace(0, -1.5, shape[0]).reshape(-1, *[1] * (len(shape) - 1))
+        return norm.eval(), [draw(*shape) * rows * gain]
+
+    cases = [
+        case(nn.LayerNorm(16), 6, 16),
+        case(nn.LayerNorm(700), 3, 700),
+        case(nn.LayerNorm(2), 9, 2),
+        case(nn.LayerNorm((3, 5), eps=0.3, elementwise_affine=False), 4, 3, 5),
+        case(nn.LayerNorm(9, bias=False), 4, 9, gain=1e-4),
+        case(nn.RMSNorm(24), 5, 2, 24),
+        case(nn.RMSNorm(7, eps=1e-2), 5, 7),
+        case(nn.GroupNorm(2, 6), 2, 6, 11, 9),
+        case(nn.GroupNorm(1, 4), 3, 4, 10),
+        case(nn.InstanceNorm2d(3, affine=True), 2, 3, 5, 4),
+        case(nn.InstanceNorm1d(3, track_running_stats=True), 2, 3, 5),
+        case(nn.BatchNorm1d(3, track_running_stats=False), 2, 3, 5),
+    ]
+    assert_lowered(cases, dtype)
+
+
+@widths
+def test_masked_and_log_softmax(dtype):
+    future = torch.ones(6, 6, dtype=torch.bool).triu(1)
+    additive = torch.zeros(6, 6).masked_fill(future, -torch.inf)
+    functions = [
+        lambda x: x.masked_fill(future, -torch.inf).softmax(-1),
+        lambda x: torch.where(~future, x / 4, -1e9).softmax(-1),
+        lambda x: (x * 0.35 + additive).softmax(-1),
+        lambda x: x.log_softmax(-1),
+        lambda x: (x * 20).log_softmax(1),
+    ]
+    assert_lowered([(f, [draw(2, 6, 6)]) for f in functions], dtype)
+
+
+@widths
+def test_reductions(dtype):
+    functions = [
+        torch.sum,
+        torch.max,
+        lambda x: x.sum((0, 2)),
+        lambda x: x.amax((1, 2), keepdim=True),
+        lambda x: x.amin(0),
+        lambda x: x.min(1).values,
+        lambda x: x.var(-1),
+        lambda x: x.std((0, 2), correction=0),
+        lambda x: x.norm(dim=1),
+    ]
+    assert_lowered([(f, [draw(3, 4, 9)]) for f in functions], dtype)
+
+
+@widths
+def test_selection_and_division(dtype):
+    mask, prelu = torch.rand(4, 5) > 0.5, nn.PReLU(4)
+    nn.init.normal_(prelu.weight)
+    functions = [torch.maximum, torch.minimum, lambda x, y: torch.where(mask, x, y)]
+    cases = [(f, [draw(2, 4, 5), draw(4, 5)]) for f in functions]
+    cases += [(prelu, [draw(2, 4, 5)]), (lambda x: x.masked_fill(mask, 0.25), [draw(2, 4, 5)])]
+    divisor = (torch.rand(4, 1) + 0.5) * torch.tensor([[1], [-1], [1], [-1]])
+    assert_lowered([*cases, (torch.div, [draw(2, 4, 5), divisor])], dtype)
+
+
+@widths
+def test_resize(dtype):
+    def case(mode, dims=2, **options):
+        size = choice([{"size": some(dims, 2, 13)}, {"scale_factor": choice([0.5, 1.7, 2, 3])}])
+        return partial(F.interpolate, mode=mode, **size, **options), [draw(1, 2, *some(dims, 4, 7))]
+
+    cases = [case(mode, dims) for mode in ("nearest", "nearest-exact") for dims in (1, 2)]
+    for corners in (True, False):
+        cases += [case(mode, align_corners=corners) for mode in ("bilinear", "bilinear", "bicubic")]
+        cases += [case("linear", 1, align_corners=corners)]
+    assert_lowered([*cases, case("bilinear", antialias=True)], dtype)
+
+
+def test_fixed_patterns():
+    picks = torch.tensor([3, 0, -1])
+
+    def overwritten(x):
+        y = x.clone()
+        y[:, 1:3] = x[:, :2]
+        y[..., -1] = x[..., 0]
+        return y
+
+    functions = [
+        partial(F.pixel_shuffle, upscale_factor=2),
+        partial(F.pixel_unshuffle, downscale_factor=2),
+        partial(F.channel_shuffle, groups=2),
+        lambda x: x.flip(1, 3).roll(2, 2),
+        lambda x: x[:, :1].expand(2, 1, 3, 4, 6),
+        lambda x: x.repeat(2, 1, 1, 2),
+        lambda x: x.repeat_interleave(2, dim=1),
+        lambda x: x[:, :, picks],
+        lambda x: x[:, picks, picks],
+        lambda x: x.unfold(3, 3, 2),
+        lambda x: torch.cat(x.unbind(1)[1:3]),
+        overwritten,
+    ]
+    assert_lowered([(f, [draw(1, 8, 4, 6)]) for f in functions], steps=0)
+
+
+def test_asymmetric_weights():
+    weight = torch.randn(4, 2, 3) + 1
+    *grid, _ = grid_of(weight, torch.int8)
+    cases = [
+        (lambda x: F.conv1d(x, rounded(weight, *grid), padding=1, groups=2), [draw(1, 4, 9)]),
+        (lambda x: F.linear(x, rounded(weight.flatten(1), *grid)), [draw(5, 6)]),
+    ]
+    assert_lowered(cases)
+
+
+def test_sixteen_bits_with_a_zero_point():
+    weight = int8_weight(torch.randn(4, 3, 3))
+    cases = [(f, [draw(2, 5, 5), draw(2, 5, 5)]) for f in (torch.matmul, torch.add)]
+    cases += [(f, [draw(2, 3, 8)]) for f in (partial(F.softmax, dim=-1), F.relu)]
+    assert_lowered(cases, torch.uint16, target="c")
+    # These first move their input to a symmetric grid, which has up to half the resolution.
+    sums = (lambda x: F.conv1d(x, weight(), padding=1), lambda x: x.mean(-1))
+    assert_lowered([(f, [draw(2, 3, 8)]) for f in sums], torch.uint16, steps=4, target="c")

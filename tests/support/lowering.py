@@ -22,14 +22,14 @@ def grid_of(x, dtype):
     low, high = min(x.min().item(), 0), max(x.max().item(), 1e-6)
     if dtype == torch.int16:
         return max(-low, high) / 32767, 0, dtype
-    scale = (high - low) / 255
+    scale = (high - low) / (256**dtype.itemsize - 1)
     return scale, torch.iinfo(dtype).min - round(low / scale), dtype
 
 
-def int8_weight(weight):
+def int8_weight(weight, axis=0):
     """A function that returns `weight` as a per-channel quantizer leaves it."""
-    scale = weight.detach().flatten(1).abs().amax(1).double() / 127
-    grid = (scale, torch.zeros(len(weight), dtype=torch.int64), 0, -127, 127, torch.int8)
+    scale = weight.detach().movedim(axis, 0).flatten(1).abs().amax(1).double() / 127
+    grid = (scale, torch.zeros(len(scale), dtype=torch.int64), axis, -127, 127, torch.int8)
     codes = decomposed.quantize_per_channel(weight.detach(), *grid)
     return lambda: decomposed.dequantize_per_channel(codes, *grid)
 
@@ -68,7 +68,7 @@ def draw(*shape):
 
 def assert_lowered(cases, dtype=torch.int8, steps=None, target="reference"):
     """Each `(function, inputs)` lowers to integers, within `steps` of PyTorch."""
-    steps = (2 if dtype == torch.int16 else 1) if steps is None else steps
+    steps = dtype.itemsize if steps is None else steps
     model = Sandwich(cases, dtype).eval()
     inputs = tuple(x for _, case_inputs in cases for x in case_inputs)
     artifact = qp.compile(model, inputs, target=target, integer_only=True)

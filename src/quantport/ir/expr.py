@@ -82,7 +82,8 @@ class Expr:
     def rescale(self, rescale: Rescale, zero_point: int = 0) -> "Expr":
         """`rescale` of `self - zero_point`."""
         require(rescale.multiplier.ndim == 0, "an expression rescales by one factor")
-        require(zero_point == 0 or self.dtype.itemsize == 1, "only bytes have a zero point")
+        if zero_point and self.dtype.itemsize > 1:  # the primitive has one for bytes only
+            return (self.cast(INT32) - zero_point).rescale(rescale)
         return Expr("rescale", rescale.dtype, (self,), (zero_point, rescale))
 
     def lookup(self, table: np.ndarray) -> "Expr":

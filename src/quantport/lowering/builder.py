@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from torch import fx
@@ -32,6 +32,12 @@ class Builder:
             f"layer {layer_name(self.node)!r} ({self.node.target}): {cause}. {way_out}."
         )
 
+    def call(self, *arguments: Any) -> Any:
+        """Runs the PyTorch operator itself, on other arguments in its schema's order."""
+        target: Any = self.node.target
+        names = (item.name for item in target._schema.arguments)
+        return target(**dict(zip(names, arguments, strict=True)))
+
     def add(self, op: ir.Op, *inputs: ir.Tensor) -> ir.Tensor:
         """The operator's result; of constants, a constant."""
         data = [x.data for x in inputs if x.data is not None]
@@ -48,6 +54,9 @@ class Builder:
 
     def transpose(self, x: ir.Tensor, order: Sequence[int]) -> ir.Tensor:
         return self.add(ir.Transpose(tuple(order)), x)
+
+    def concat(self, parts: Sequence[ir.Tensor], axis: int) -> ir.Tensor:
+        return parts[0] if len(parts) == 1 else self.add(ir.Concat(axis % parts[0].rank), *parts)
 
     def map(self, body: Body, *inputs: ir.Tensor) -> ir.Tensor:
         """`body` of each element of the inputs, which broadcast as in PyTorch."""

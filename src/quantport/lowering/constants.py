@@ -13,7 +13,11 @@ from quantport.lowering.registry import REARRANGING
 from quantport.lowering.values import Constant, Encoding, Value
 
 decomposed = torch.ops.quantized_decomposed
-DEQUANTIZERS = (decomposed.dequantize_per_tensor, decomposed.dequantize_per_channel)
+DEQUANTIZERS = (
+    decomposed.dequantize_per_tensor,
+    decomposed.dequantize_per_channel,
+    decomposed.dequantize_per_channel_group,
+)
 
 
 def is_constant(b: Builder, values: dict[fx.Node, Any]) -> bool:
@@ -48,8 +52,13 @@ def _encoding(b: Builder, values: dict[fx.Node, Any]) -> Encoding:
     codes, scale, zero_point, axis, *_ = fx.map_arg(arguments(b.node), lambda n: values[n].data)
     scale = torch.as_tensor(scale, dtype=torch.float64)
     zero_point = torch.as_tensor(0 if zero_point is None else zero_point)
-    shape = [1] * codes.dim()
-    if scale.numel() > 1:
-        shape[axis] = -1
-    steps = codes.long() - zero_point.long().reshape(shape)
-    return Encoding(steps, scale.reshape(shape).expand(codes.shape))
+
+    def spread(parameter: torch.Tensor) -> torch.Tensor:
+        if parameter.dim() == 2:  # one for each group of a row
+            return parameter.repeat_interleave(codes.shape[-1] // parameter.shape[1], dim=1)
+        shape = [1] * codes.dim()
+        if parameter.numel() > 1:
+            shape[axis] = -1
+        return parameter.reshape(shape).expand(codes.shape)
+
+    return Encoding(codes.int() - spread(zero_point.int()), spread(scale))

@@ -68,5 +68,6 @@ class Grid:
     def from_float(self, real: ir.Expr) -> ir.Expr:
         largest = 2**31 - 128  # that a float32 holds and an int32 too
         low, high = self.low - self.zero_point, min(self.high - self.zero_point, largest)
-        steps = (real * (1 / self.scale)).maximum(low).minimum(high).cast(ir.INT32)
+        real = real if self.scale == 1 else real * (1 / self.scale)
+        steps = real.maximum(low).minimum(high).cast(ir.INT32)
         return (steps + self.zero_point).cast(self.dtype)

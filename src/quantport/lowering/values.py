@@ -60,6 +60,13 @@ class Quantized(Value):
     def floats(self) -> ir.Tensor:
         return self.b.map(self.grid.to_float, self.tensor)
 
+    def for_kernels(self) -> "Quantized":
+        """The IR's sums take no zero point with int16, so such codes move to a symmetric grid."""
+        if self.grid.dtype == ir.INT8 or not self.grid.zero_point:
+            return self
+        grid = Grid.spanning(-32767, 32767, self.grid.scale * self.grid.reach / 32767)
+        return Quantized(self.b, self.quantize(grid), grid)
+
 
 @dataclass(eq=False)
 class Floats(Value):
@@ -119,6 +126,19 @@ class Constant(Value):
 
     def floats(self) -> ir.Tensor:
         return ir.Tensor.constant(self.array.astype(np.float32))
+
+    def blocks(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """A matrix as int8 (rows, blocks, size), and float32 scales (rows, blocks, 1)."""
+        if self.encoding is None or len(self.shape) != 2:
+            return None
+        steps, scale = (part.numpy() for part in self.encoding)
+        if steps.min() < -128 or steps.max() > 127:
+            return None
+        changes = np.flatnonzero(np.diff(scale).any(axis=0)) + 1
+        shape = (len(steps), -1, np.gcd.reduce([*changes, self.shape[1]]))
+        return steps.reshape(shape).astype(np.int8), scale.reshape(shape)[..., :1].astype(
+            np.float32
+        )
 
     def exact(self) -> Quantized | None:
         if self.encoding is None:

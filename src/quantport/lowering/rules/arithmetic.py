@@ -14,6 +14,7 @@ from quantport import ir
 from quantport.lowering.affine import Affine, Term
 from quantport.lowering.builder import Builder
 from quantport.lowering.curve import Curve
+from quantport.lowering.functions import bits_for, magnitude, reciprocal
 from quantport.lowering.grid import Grid
 from quantport.lowering.registry import rule
 from quantport.lowering.values import (
@@ -70,6 +71,7 @@ def multiply(b: Builder, x: Operand, y: Operand) -> Value:
         x, y = y, x
     left, right = small_integers(x), small_integers(y)
     if left and right:
+        left, right = left.for_kernels(), right.for_kernels()
 
         def on_grid(grid: Grid) -> ir.Tensor:
             rescale = grid.rescale(left.grid.scale * right.grid.scale)
@@ -90,7 +92,24 @@ def divide(b: Builder, x: Operand, y: Operand) -> Value:
     x, y = as_value(b, x), as_value(b, y)
     if isinstance(y, Constant) and _affine(b, x):
         return multiply(b, x, Constant(b, 1 / y.data.double()))
-    return _in_float(b, operator.truediv, x, y)
+    top, bottom = small_integers(x), small_integers(y)
+    if not top or not bottom:
+        return _in_float(b, operator.truediv, x, y)
+
+    def inverse(code: ir.Expr) -> ir.Expr:  # a divisor of zero counts as one step
+        steps = bottom.grid.steps(code)
+        return reciprocal(magnitude(steps).maximum(1), 30) * ((steps >> 31) * 2 + 1)
+
+    def on_grid(grid: Grid) -> ir.Tensor:
+        drop = bits_for(top.grid.reach)
+        rescale = grid.rescale(top.grid.scale / bottom.grid.scale * 2 ** (drop - 30))
+        return b.map(
+            lambda code, factor: top.grid.steps(code).mul_shift(factor, drop).rescale(rescale),
+            top.tensor,
+            b.map(inverse, bottom.tensor),
+        )
+
+    return Deferred(b.shape, on_grid, lambda: _in_float(b, operator.truediv, x, y).tensor)
 
 
 @rule(aten._native_batch_norm_legit_no_training.default)

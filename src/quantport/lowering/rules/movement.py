@@ -9,10 +9,13 @@ import numpy as np
 import torch
 
 from quantport import ir
+from quantport.lowering import floats
 from quantport.lowering.builder import Builder
+from quantport.lowering.functions import magnitude
 from quantport.lowering.grid import Grid
 from quantport.lowering.registry import rule
-from quantport.lowering.values import Constant, Deferred, Quantized, Value, moved
+from quantport.lowering.rules.indexing import broadcast, fixed_pattern
+from quantport.lowering.values import Constant, Deferred, Floats, Quantized, Value, moved
 
 aten = torch.ops.aten
 
@@ -31,9 +34,9 @@ def identity(b: Builder, x: Value, *_: Any) -> Value:
 @rule(aten._to_copy.default)
 def convert(b: Builder, x: Value, *_: Any) -> Value:
     before, after = (node.meta["val"].dtype for node in (b.node.all_input_nodes[0], b.node))
-    if not torch.can_cast(before, after):
-        raise b.refusal(f"it converts unquantized {before} to {after}", "Quantize its input")
-    return x
+    if after == torch.bool != before:
+        return Floats(b, b.map(lambda real: floats.positive(magnitude(real)), x.floats()))
+    return x if torch.can_cast(before, after) else Floats(b, b.map(floats.truncate, x.floats()))
 
 
 @rule(
@@ -95,42 +98,57 @@ def split(b: Builder, x: Value, _: Any, axis: int) -> list[Value]:
 
 @rule(aten.cat.default)
 def concatenate(b: Builder, parts: Sequence[Value], axis: int) -> Value:
-    join = ir.Concat(axis % len(b.shape))
     parts = [part for part in parts if 0 not in part.shape]
     codes = [part.exact() for part in parts]
     if codes[0] and all(part and part.grid.widened == codes[0].grid.widened for part in codes):
         grids = [part.grid for part in codes if part]
         grid = replace(grids[0], low=min(g.low for g in grids), high=max(g.high for g in grids))
-        return Quantized(b, b.add(join, *(part.tensor for part in codes if part)), grid)
+        return Quantized(b, b.concat([part.tensor for part in codes if part], axis), grid)
     return Deferred(
         b.shape,
-        lambda grid: b.add(join, *(part.quantize(grid) for part in parts)),
-        lambda: b.add(join, *(part.floats() for part in parts)),
+        lambda grid: b.concat([part.quantize(grid) for part in parts], axis),
+        lambda: b.concat([part.floats() for part in parts], axis),
     )
+
+
+@rule(aten.slice_scatter.default)
+def slice_scatter(b: Builder, x: Value, part: Value, axis: int, *bounds: int | None) -> Value:
+    """What `x[a:b] = part` becomes in a functional graph."""
+    axis %= len(x.shape)
+    written = range(x.shape[axis])[slice(*bounds)]
+    if written.step != 1:
+        raise b.refusal("it writes a slice with a step", "Build the result with torch.stack")
+
+    def kept(start: int, stop: int) -> Value:
+        shape = (*x.shape[:axis], stop - start, *x.shape[axis + 1 :])
+        return take(b, x, {axis: slice(start, stop)}, shape)
+
+    return concatenate(b, [kept(0, written.start), part, kept(written.stop, x.shape[axis])], axis)
+
+
+@rule(aten.select_scatter.default)
+def select_scatter(b: Builder, x: Value, part: Value, axis: int, index: int) -> Value:
+    shape = tuple(1 if i == axis % len(x.shape) else size for i, size in enumerate(x.shape))
+    part = moved(b, part, lambda tensor: b.reshape(tensor, shape), shape)
+    return slice_scatter(b, x, part, axis, index, index + 1 or None)
+
+
+@rule(aten.copy.default)
+def copy(b: Builder, _: Value, x: Value, *options: Any) -> Value:
+    return moved(b, x, lambda tensor: broadcast(b, tensor, b.shape))
 
 
 @rule(aten.pad.default)
 def pad(b: Builder, x: Value, amounts: Sequence[int], mode: str, value: float | None) -> Value:
     if mode == "constant":
         return pad_constant(b, x, amounts, value or 0.0)
-    # PyTorch pads the indices, so every mode follows its rule.
-    picks = {}
-    for axis, edges in enumerate(_edges(x, amounts)):
-        if any(edges):
-            indices = torch.arange(x.shape[axis], dtype=torch.float64).reshape(1, -1)
-            picks[axis] = torch.nn.functional.pad(indices, edges, mode)[0].int().numpy()
-
-    def gather(tensor: ir.Tensor) -> ir.Tensor:
-        for axis, indices in picks.items():
-            tensor = b.add(ir.Gather(axis), tensor, ir.Tensor.constant(indices))
-        return tensor
-
-    return moved(b, x, gather)
+    return fixed_pattern(b, x, amounts, mode, value)
 
 
 @rule(aten.constant_pad_nd.default)
 def pad_constant(b: Builder, x: Value, amounts: Sequence[int], value: float) -> Value:
-    edges = _edges(x, amounts)
+    pairs = list(zip(amounts[::2], amounts[1::2], strict=True))  # from the last axis back
+    edges = [(0, 0)] * (len(x.shape) - len(pairs)) + pairs[::-1]
     padding = tuple((max(0, before), max(0, after)) for before, after in edges)
     cropped = tuple(size - sum(added) for size, added in zip(b.shape, padding, strict=True))
     crops = (slice(max(0, -before), after if after < 0 else None) for before, after in edges)
@@ -145,9 +163,3 @@ def pad_constant(b: Builder, x: Value, amounts: Sequence[int], value: float) -> 
         if grid.decode(code) == np.float32(value):
             return Quantized(b, b.add(ir.Pad(padding, code), codes.tensor), grid)
     return Deferred(b.shape, on_grid, lambda: b.add(ir.Pad(padding, value), x.floats()))
-
-
-def _edges(x: Value, amounts: Sequence[int]) -> list[tuple[int, int]]:
-    """(before, after) for each axis; PyTorch lists them from the last axis back."""
-    pairs = list(zip(amounts[::2], amounts[1::2], strict=True))
-    return [(0, 0)] * (len(x.shape) - len(pairs)) + pairs[::-1]

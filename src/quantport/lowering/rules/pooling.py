@@ -10,6 +10,7 @@ from quantport import ir
 from quantport.lowering.builder import Builder
 from quantport.lowering.grid import Grid
 from quantport.lowering.registry import rule
+from quantport.lowering.rules.indexing import gathered
 from quantport.lowering.spatial import from_nhwc, pair, to_nhwc
 from quantport.lowering.values import Deferred, Floats, Value, moved, small_integers
 
@@ -132,9 +133,7 @@ class _Bins:
         for axis, picks in enumerate(self.picks, start=1):
             if picks is not None:
                 padded = b.add(ir.Pad(tuple((0, int(i == axis)) for i in range(4)), fill), tensor)
-                tensor = b.add(
-                    ir.Gather(axis), padded, ir.Tensor.constant(picks.ravel().astype(np.int32))
-                )
+                tensor = gathered(b, padded, axis, picks.ravel())
         return tensor
 
 
@@ -155,6 +154,7 @@ def _average(
     codes = small_integers(x)
     if codes is None:
         return Floats(b, in_float())
+    codes = codes.for_kernels()
     scale, zero_point = codes.grid.scale, codes.grid.zero_point
 
     def on_grid(grid: Grid) -> ir.Tensor:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from quantport import ir
 from quantport.lowering.builder import Builder
 from quantport.lowering.grid import Grid
 from quantport.lowering.registry import rule
@@ -27,8 +26,6 @@ def _scaled(b: Builder, codes: Grid, scale: float, zero_point: int) -> Grid:
     grid = replace(codes, scale=scale, zero_point=codes.zero_point + zero_point)
     if not 0 < scale < math.inf:
         raise b.refusal(f"its scale is {scale}", "Calibrate the model on finite data")
-    if grid.zero_point and grid.dtype != ir.INT8:
-        raise b.refusal("its codes are wider than a byte and asymmetric", "Use a symmetric range")
     return grid
 
 
@@ -44,4 +41,7 @@ def dequantize(b: Builder, x: Value, *parameters: Any) -> Value:
     scale, zero_point, low, high, *_ = _numbers(b, parameters)
     known = x.exact()
     codes = known.grid if known and known.grid.scale == 1 else Grid.spanning(low, high)
-    return Quantized(b, x.quantize(codes), _scaled(b, codes, scale, zero_point))
+    # Converting these codes again is work done for the layer that reads them.
+    reader = next((user for user in b.node.users if user.op == "call_function"), b.node)
+    grid = _scaled(b, codes, scale, zero_point)
+    return Quantized(replace(b, node=reader), x.quantize(codes), grid)

@@ -10,8 +10,9 @@ from quantport import ir
 from quantport.lowering.builder import Builder
 from quantport.lowering.grid import Grid
 from quantport.lowering.registry import rule
+from quantport.lowering.rules.indexing import INDEX
 from quantport.lowering.spatial import from_nhwc, to_nhwc
-from quantport.lowering.values import Deferred, Floats, Value, small_integers
+from quantport.lowering.values import Deferred, Floats, Quantized, Value, moved, small_integers
 
 aten = torch.ops.aten
 
@@ -28,6 +29,16 @@ def mean(b: Builder, x: Value, dims: Sequence[int] | torch.dtype | None, *_: Any
     return scaled_sum(b, x, axes, math.prod(b.shape) / math.prod(x.shape))
 
 
+@rule(aten.sum.dim_IntList, aten.sum.default)
+def total(b: Builder, x: Value, dims: Sequence[int] | torch.dtype | None, *_: Any) -> Value:
+    return scaled_sum(b, x, reduced_axes(x, dims if isinstance(dims, Sequence) else None), 1)
+
+
+def require_summable(b: Builder, x: Quantized, count: int) -> None:
+    if count * x.grid.reach >= 2**31:
+        raise b.refusal("its sum could overflow 32 bits", "Reduce over fewer elements at once")
+
+
 def scaled_sum(b: Builder, x: Value, axes: list[int], factor: float) -> Value:
     def in_float() -> ir.Tensor:
         return b.reshape(b.reduce("sum", axes, lambda real: real * factor, x.floats()), b.shape)
@@ -35,8 +46,8 @@ def scaled_sum(b: Builder, x: Value, axes: list[int], factor: float) -> Value:
     codes = small_integers(x)
     if codes is None:
         return Floats(b, in_float())
-    if math.prod(x.shape) // math.prod(b.shape) * codes.grid.reach >= 2**31:
-        raise b.refusal("its sum could overflow 32 bits", "Reduce one axis at a time")
+    codes = codes.for_kernels()
+    require_summable(b, codes, math.prod(x.shape) // math.prod(b.shape))
 
     def on_grid(grid: Grid) -> ir.Tensor:
         rescale = grid.rescale(codes.grid.scale * factor)
@@ -48,3 +59,43 @@ def scaled_sum(b: Builder, x: Value, axes: list[int], factor: float) -> Value:
         return b.reshape(total, b.shape)
 
     return Deferred(b.shape, on_grid, in_float)
+
+
+def _reversed(x: ir.Expr) -> ir.Expr:
+    """Turns the order of a type's values around, and back."""
+    return x * -1 if x.dtype == ir.FLOAT32 else (-1 - x.cast(ir.INT32)).cast(x.dtype)
+
+
+def _is_minimum(b: Builder) -> bool:
+    return "min" in str(b.node.target)
+
+
+@rule(aten.amax.default, aten.amin.default, aten.max.default, aten.min.default)
+def extreme(b: Builder, x: Value, dims: Sequence[int] = (), *_: Any) -> Value:
+    axes = reduced_axes(x, dims)
+
+    def reduce(tensor: ir.Tensor) -> ir.Tensor:
+        if _is_minimum(b):
+            return b.reshape(b.map(_reversed, b.reduce("max", axes, _reversed, tensor)), b.shape)
+        return b.reshape(b.reduce("max", axes, lambda element: element, tensor), b.shape)
+
+    return moved(b, x, reduce)
+
+
+@rule(aten.argmax.default, aten.argmin.default)
+def position(b: Builder, x: Value, axis: int | None, *_: Any) -> Value:
+    def find(grid: Grid) -> ir.Tensor:
+        codes = x.exact()
+        tensor = codes.tensor if codes else x.floats()
+        tensor = b.reshape(tensor, (tensor.size,)) if axis is None else tensor
+        body = _reversed if _is_minimum(b) else lambda element: element
+        indices = b.reshape(b.reduce("argmax", [axis or 0], body, tensor), b.shape)
+        return Quantized(b, indices, INDEX).quantize(grid)
+
+    # Deferred, so that `x.max(dim).values` alone asks nothing more of `x`.
+    return Deferred(b.shape, find, lambda: Quantized(b, find(INDEX), INDEX).floats())
+
+
+@rule(aten.max.dim, aten.min.dim)
+def extreme_and_position(b: Builder, x: Value, axis: int, *_: Any) -> list[Value]:
+    return [extreme(b, x, [axis]), position(b, x, axis)]

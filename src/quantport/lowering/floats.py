@@ -1,0 +1,127 @@
+"""Float functions from addition, multiplication and division alone.
+
+They need no libm, and round alike on every target. Each is good to about 1e-6.
+"""
+
+import math
+from collections.abc import Sequence
+
+from quantport import ir
+from quantport.lowering.functions import magnitude, select
+
+HUGE = 2.0**100
+WHOLE = 2.0**23  # from here on, every float32 is a whole number
+
+
+def constant(value: float) -> ir.Expr:
+    return ir.literal(value, ir.FLOAT32)
+
+
+def polynomial(x: ir.Expr, coefficients: Sequence[float]) -> ir.Expr:
+    """The constant coefficient comes first."""
+    total = constant(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def positive(x: ir.Expr) -> ir.Expr:
+    """1.0 above zero, else 0.0."""
+    return (x * HUGE * HUGE).maximum(0).minimum(1)
+
+
+def where(condition: ir.Expr, yes: ir.Expr, no: ir.Expr) -> ir.Expr:
+    return select(condition.cast(ir.INT32), yes, no)
+
+
+def sign(x: ir.Expr) -> ir.Expr:
+    return (x * HUGE * HUGE).maximum(-1).minimum(1)
+
+
+def nearest(x: ir.Expr) -> ir.Expr:
+    small = x.maximum(-WHOLE).minimum(WHOLE)
+    return where(positive(WHOLE - magnitude(x)), small.cast(ir.INT32).cast(ir.FLOAT32), x)
+
+
+def floor(x: ir.Expr) -> ir.Expr:
+    whole = nearest(x)
+    return whole - positive(whole - x)
+
+
+def truncate(x: ir.Expr) -> ir.Expr:
+    return sign(x) * floor(magnitude(x))
+
+
+def exp(x: ir.Expr) -> ir.Expr:
+    """It saturates at both ends."""
+    x = x.maximum(-87.0).minimum(88.0)
+    power = (x * (1 / math.log(2))).cast(ir.INT32)
+    whole = power.cast(ir.FLOAT32)
+    head = 355 / 512  # of log(2): short, so that its product is exact
+    rest = x - whole * head - whole * (math.log(2) - head)
+    series = polynomial(rest, [1 / math.factorial(n) for n in range(8)])
+    return series * ((power + 127) << 23).bitcast()
+
+
+def log(x: ir.Expr) -> ir.Expr:
+    bits = x.maximum(2.0**-126).bitcast()
+    power = (bits - constant(math.sqrt(0.5)).bitcast()) >> 23
+    near_one = (bits - (power << 23)).bitcast()
+    ratio = (near_one - 1) / (near_one + 1)
+    series = polynomial(ratio * ratio, [2 / n for n in (1, 3, 5, 7, 9)])
+    return where(
+        positive(x), ratio * series + power.cast(ir.FLOAT32) * math.log(2), constant(-math.inf)
+    )
+
+
+def rsqrt(x: ir.Expr) -> ir.Expr:
+    x = x.maximum(2.0**-126)
+    estimate = (0x5F400000 - (x.bitcast() >> 1)).bitcast()  # halves and negates the exponent
+    for _ in range(4):
+        estimate = estimate * (1.5 - x * estimate * estimate * 0.5)
+    return estimate
+
+
+def sqrt(x: ir.Expr) -> ir.Expr:
+    return x * rsqrt(x)
+
+
+def power(x: ir.Expr, exponent: float) -> ir.Expr:
+    if exponent < 0:
+        return constant(1) / power(x, -exponent)
+    if exponent != int(exponent):
+        return sqrt(x) if exponent == 0.5 else exp(log(x) * exponent)
+    if exponent <= 1:
+        return x if exponent else x * 0 + 1
+    half = power(x, exponent // 2)
+    return half * half * x if exponent % 2 else half * half
+
+
+def sigmoid(x: ir.Expr) -> ir.Expr:
+    return constant(1) / (exp(0 - x) + 1)
+
+
+def tanh(x: ir.Expr) -> ir.Expr:
+    series = x * polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315])
+    return where(positive(0.2 - magnitude(x)), series, sigmoid(x * 2) * 2 - 1)
+
+
+def softplus(x: ir.Expr) -> ir.Expr:
+    return x.maximum(0) + log(exp(0 - magnitude(x)) + 1)
+
+
+def erf(x: ir.Expr) -> ir.Expr:
+    """Formula 7.1.26 of Abramowitz and Stegun."""
+    t = constant(1) / (magnitude(x) * 0.3275911 + 1)
+    tail = polynomial(t, [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
+    return sign(x) * (1 - tail * exp(0 - x * x))
+
+
+def sin(x: ir.Expr, turns: float = 0) -> ir.Expr:
+    """Of `x` plus a fraction of a turn."""
+    phase = x * (1 / math.tau) + turns
+    phase = phase - nearest(phase)
+    angle = phase.minimum(0.5 - phase).maximum(-0.5 - phase) * math.tau  # within a quarter turn
+    return angle * polynomial(
+        angle * angle, [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)]
+    )

@@ -1,0 +1,89 @@
+"""Operators that choose, for each element, between tensors."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from quantport import ir
+from quantport.lowering.affine import Affine, Term
+from quantport.lowering.builder import Builder
+from quantport.lowering.functions import select
+from quantport.lowering.grid import Grid
+from quantport.lowering.registry import rule
+from quantport.lowering.rules.arithmetic import add, multiply
+from quantport.lowering.values import (
+    Constant,
+    Deferred,
+    Quantized,
+    Value,
+    as_value,
+    clamped,
+    small_integers,
+)
+
+aten = torch.ops.aten
+TRUTH = Grid.spanning(0, 1)
+
+
+@dataclass(eq=False)
+class Choice(Value):
+    b: Builder
+    condition: Value
+    yes: Value
+    no: Value
+
+    def __post_init__(self) -> None:
+        self.shape = self.b.shape
+
+    def quantize(self, grid: Grid) -> ir.Tensor:
+        return self._choose(self.yes.quantize(grid), self.no.quantize(grid))
+
+    def floats(self) -> ir.Tensor:
+        return self._choose(self.yes.floats(), self.no.floats())
+
+    def _choose(self, *options: ir.Tensor) -> ir.Tensor:
+        truth = self.condition.quantize(TRUTH)
+        return self.b.map(lambda bit, *either: select(bit.cast(ir.INT32), *either), truth, *options)
+
+
+@rule(aten.where.self, aten.where.ScalarOther, aten.where.ScalarSelf, aten.where.Scalar)
+def where(b: Builder, condition: Value, yes: Value | float, no: Value | float) -> Value:
+    return Choice(b, condition, as_value(b, yes), as_value(b, no))
+
+
+@rule(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def masked_fill(b: Builder, x: Value, mask: Value, fill: Value | float) -> Value:
+    return where(b, mask, fill, x)
+
+
+@rule(aten.maximum.default, aten.max.other)
+def maximum(b: Builder, x: Value, y: Value, pick: Any = ir.Expr.maximum) -> Value:
+    return Deferred(
+        b.shape,
+        lambda grid: b.map(pick, x.quantize(grid), y.quantize(grid)),
+        lambda: b.map(pick, x.floats(), y.floats()),
+    )
+
+
+@rule(aten.minimum.default, aten.min.other)
+def minimum(b: Builder, x: Value, y: Value) -> Value:
+    return maximum(b, x, y, ir.Expr.minimum)
+
+
+@rule(aten.clamp.Tensor)
+def clamp_by_tensors(b: Builder, x: Value, low: Value | None, high: Value | None) -> Value:
+    x = maximum(b, x, low) if low else x
+    return minimum(b, x, high) if high else x
+
+
+@rule(aten.prelu.default)
+def prelu(b: Builder, x: Value, weight: Constant) -> Value:
+    slopes = weight.data.reshape([-1] + [1] * (len(x.shape) - 2))
+    halves = clamped(b, x, 0, np.inf), clamped(b, x, -np.inf, 0)
+    if codes := small_integers(x):
+        above, below = (Quantized(b, half.quantize(codes.grid), codes.grid) for half in halves)
+        terms = [Term(above, np.array(1.0)), Term(below, slopes.double().numpy())]
+        return Affine(b, terms, np.array(0.0))
+    return add(b, halves[0], multiply(b, halves[1], Constant(b, slopes)))

@@ -1,0 +1,90 @@
+"""Sums of a tensor with constant weights: what convolutions and linear layers come to."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from quantport import ir
+from quantport.lowering.builder import Builder
+from quantport.lowering.values import Constant, Deferred, Floats, Quantized, Value, small_integers
+
+Arrange = Callable[[np.ndarray], np.ndarray]  # from PyTorch's weights to the IR's
+Core = Callable[[ir.Tensor], ir.Tensor]  # from NHWC to NHWC
+Apply = Callable[[Core, ir.Tensor], ir.Tensor]  # with the reshapes before and after
+
+
+def weighted_sum(
+    b: Builder,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    window: ir.Window,
+    groups: int,
+    arrange: Arrange,
+    apply: Apply,
+) -> Value:
+    """In integers if the input and the weights are quantized, and in float if not."""
+    if not isinstance(weight, Constant) or not isinstance(bias, Constant | None):
+        raise b.refusal("its weights are computed at run time", "Make them parameters")
+    weights = arrange(weight.array).astype(np.float32)
+    biases = np.broadcast_to(bias.array.ravel() if bias else 0.0, len(weights))
+    if not (np.isfinite(weights).all() and np.isfinite(biases).all()):
+        raise b.refusal("its weights are not finite", "Check the training run")
+    float_conv = ir.Conv(weights, biases.astype(np.float32), window, groups)
+
+    codes, encoded = small_integers(x), _encoded(weight, arrange)
+    if not codes or not encoded:
+        return Floats(b, apply(partial(b.add, float_conv), x.floats()))
+    codes = codes.for_kernels()
+    conv, scale = _integer_conv(float_conv, codes, *encoded, biases)
+    wide = codes.grid.dtype == ir.INT16
+
+    def sums(rescale: ir.Rescale | None, nhwc: ir.Tensor) -> ir.Tensor:
+        if conv.weight.shape != weights.shape:  # each weight is in two halves
+            grouped = b.reshape(nhwc, (*nhwc.shape[:3], groups, weights.shape[3]))
+            nhwc = b.reshape(b.concat([grouped] * 2, 4), (*nhwc.shape[:3], 2 * nhwc.shape[3]))
+        return b.add(replace(conv, rescale=rescale), nhwc)
+
+    def scaled_sums(nhwc: ir.Tensor) -> ir.Tensor:
+        units = ir.Tensor.constant(scale.astype(np.float32))
+        return b.map(lambda total, unit: total.cast(ir.FLOAT32) * unit, sums(None, nhwc), units)
+
+    def in_float() -> ir.Tensor:
+        if conv.bound(codes.grid.dtype) >= 2**31:
+            return apply(partial(b.add, float_conv), x.floats())
+        return apply(scaled_sums, codes.tensor)
+
+    return Deferred(
+        b.shape,
+        lambda grid: apply(partial(sums, grid.rescale(scale, wide=wide)), codes.tensor),
+        in_float,
+    )
+
+
+def _encoded(weight: Constant, arrange: Arrange) -> tuple[np.ndarray, np.ndarray] | None:
+    """The weights as int8 steps and each output's scale, if they are of that form."""
+    if weight.encoding is None:
+        return None
+    steps, scales = (arrange(part.numpy()) for part in weight.encoding)
+    scale = scales.max(axis=(1, 2, 3), keepdims=True)
+    if np.abs(steps).max() > 255 or steps[scales != scale].any():
+        return None
+    if steps.min() < -128 or steps.max() > 127:  # less a zero point, they need nine bits
+        steps = np.concatenate([steps // 2, np.minimum(steps - steps // 2, 127)], axis=3)
+    return steps, scale.ravel()
+
+
+def _integer_conv(
+    conv: ir.Conv, x: Quantized, steps: np.ndarray, weight_scale: np.ndarray, bias: np.ndarray
+) -> tuple[ir.Conv, np.ndarray]:
+    """`conv` in integers, and what a step of each output's sum stands for."""
+    scale = x.grid.scale * np.where(weight_scale > 0, weight_scale, weight_scale.max() or 1.0)
+    # Where a bias dwarfs its weights it would overflow the sum. Coarser weights then make room,
+    # and lose nothing that the output's grid could show.
+    room = 2**30 if x.grid.dtype == ir.INT8 else 2**46
+    coarser = np.maximum(1, np.ceil(np.abs(bias) / scale / room))
+    weights = np.rint(steps / coarser.reshape(-1, 1, 1, 1)).astype(np.int8)
+    biases = np.rint(bias / (scale * coarser)).astype(np.int64)
+    return replace(conv, weight=weights, bias=biases, zero_point=x.grid.zero_point), scale * coarser
