@@ -1,17 +1,20 @@
 """Recurrent layers stay whole in the graph: what of them is quantized, and in what form."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from operator import getitem
 
 import torch
 from torch.fx import Graph, Node
 
 from quantport.nodes import arguments
-from quantport.quantization.graphs import Writer
+from quantport.quantization import operators
+from quantport.quantization.graphs import Writer, first_operand, operator_name
+from quantport.quantization.rewrites import is_state_update
 from quantport.quantization.rolling import erase_call, results_of, roll_cells
 from quantport.recurrence import GRU, LAYERS, LSTM, RELU, Call, quick_tracing
 
 aten = torch.ops.aten
+_ADDING = operators.ARITHMETIC | {"lerp", "addcmul"}
 
 
 @quick_tracing()
@@ -43,14 +46,35 @@ def initial_state(node: Node) -> Node | None:
 def memories(graph: Graph, varying: Container[Node]) -> Iterator[Node]:
     """The states that add up small changes, which 8 bits would round away.
 
-    That is an LSTM's cell state, and the state of a GRU that is handed from call to call.
+    That is an LSTM's cell state, the state of a GRU that is handed from call to call, and a
+    buffer that holds a running sum or average.
     """
     for node in graph.nodes:
+        if is_state_update(node):
+            yield from _running_sum(node)
         if node.target in (LSTM, GRU):
             states = Call(*arguments(node)).states
             ends = [end for end, index in results_of(node).items() if index == len(states)]
             if node.target is LSTM or (ends and states[0] in varying):
                 yield from (states[-1], *ends)
+
+
+def _running_sum(update: Node) -> set[Node]:
+    """What lies between a buffer and its next value, if that is arithmetic on the buffer itself."""
+
+    def reach(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+        found, todo = set(), [start]
+        while todo:
+            node = todo.pop()
+            mixes = node.target in LAYERS or operators.channel_axis(node) is not None
+            if node not in found and not mixes:
+                found.add(node)
+                todo += neighbours(node)
+        return found
+
+    after = reach(first_operand(update), lambda node: node.users)
+    path = after & reach(update, lambda node: node.all_input_nodes)
+    return path if any(operator_name(node) in _ADDING for node in path) else set()
 
 
 def _unstack(node: Node) -> None:
