@@ -1,0 +1,116 @@
+"""One step of each kind of recurrent layer, in fixed point or in float.
+
+The equations are written once. In fixed point a number counts steps of `2**-bits`, and the
+constants below say how many bits each kind has; float arithmetic ignores them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantport import ir, recurrence
+from quantport.ir.expr import INTERPOLATION_BITS, INTERPOLATION_POINTS
+from quantport.lowering import floats
+from quantport.lowering.builder import Builder
+
+SUM_BITS = 14  # of a weighted sum
+TANH_BITS = 15 + INTERPOLATION_BITS
+GATE_BITS = TANH_BITS + 1
+_TABLE_BITS = 12  # so the table spans -8 to 8, past which tanh is 1 to its last bit
+_TABLE = np.rint(32767 * np.tanh(np.linspace(-8, 8, INTERPOLATION_POINTS))).astype(np.int16)
+_ONE = 32767 << INTERPOLATION_BITS
+# The table's 1 falls a step short, and so does each factor of what an LSTM adds to its cell.
+CELL_GAIN = (_ONE / 2**TANH_BITS) ** 2
+
+
+def _is_float(x: ir.Expr) -> bool:
+    return x.dtype == ir.FLOAT32
+
+
+def _narrowed(x: ir.Expr, shift: int) -> ir.Expr:
+    """Shifted right, and saturated to int16."""
+    if _is_float(x):
+        return x
+    x = x.round_shift(shift) if shift > 0 else x << -shift if shift else x
+    return x.maximum(-32768).minimum(32767).cast(ir.INT16)
+
+
+def _times(x: ir.Expr, gate: ir.Expr, shift: int = 0) -> ir.Expr:
+    """The product, with `shift` bits fewer than `x`."""
+    return x * gate if _is_float(x) else x.mul_shift(gate, GATE_BITS + shift)
+
+
+def _tanh(x: ir.Expr, bits: int = SUM_BITS) -> ir.Expr:
+    if _is_float(x):
+        return floats.tanh(x)
+    return _narrowed(x, bits - _TABLE_BITS).interpolate(_TABLE)
+
+
+def _gate(x: ir.Expr) -> ir.Expr:
+    """sigmoid(x) = (1 + tanh(x / 2)) / 2."""
+    return floats.sigmoid(x) if _is_float(x) else _tanh(x, SUM_BITS + 1) + _ONE
+
+
+def _leak(x: ir.Expr) -> ir.Expr:
+    """1 - sigmoid(x). It reaches 0 where a gate falls short of 1, so a memory can hold for ever."""
+    return floats.sigmoid(0 - x) if _is_float(x) else _ONE - _tanh(x, SUM_BITS + 1)
+
+
+@dataclass(frozen=True)
+class Step:
+    """Each method takes the weighted sums of the input and of the hidden state, and any memory.
+
+    It returns the next hidden state, an int16, and the next memory. That is an accumulator, and
+    like any other an int32: the roundings of a thousand steps would show in 16 bits.
+    """
+
+    b: Builder
+    hidden_bits: int
+    memory_bits: int
+
+    def lstm(self, x: ir.Tensor, h: ir.Tensor, cell: ir.Tensor) -> list[ir.Tensor]:
+        def remember(c: ir.Expr, i: ir.Expr, f: ir.Expr, g: ir.Expr) -> ir.Expr:
+            added = _times(_tanh(g), _gate(i), TANH_BITS - self.memory_bits)
+            return c - _times(c, _leak(f)) + added
+
+        def show(c: ir.Expr, o: ir.Expr) -> ir.Expr:
+            shown = _times(_tanh(c, self.memory_bits), _gate(o), TANH_BITS - self.hidden_bits)
+            return _narrowed(shown, 0)
+
+        *inner, output = self._gates(self.b.map(lambda p, q: p + q, x, h), 4)
+        cell = self.b.map(remember, cell, *inner)
+        return [self.b.map(show, cell, output), cell]
+
+    def gru(self, x: ir.Tensor, h: ir.Tensor, memory: ir.Tensor) -> list[ir.Tensor]:
+        def remember(m: ir.Expr, *sums: ir.Expr) -> ir.Expr:
+            x_reset, x_update, x_new, h_reset, h_update, h_new = sums
+            new = _tanh(x_new + _times(h_new, _gate(x_reset + h_reset)))
+            if not _is_float(new) and self.memory_bits < TANH_BITS:
+                new = new.round_shift(TANH_BITS - self.memory_bits)
+            return m + _times(new - m, _leak(x_update + h_update))
+
+        memory = self.b.map(remember, memory, *self._gates(x, 3), *self._gates(h, 3))
+        shift = self.memory_bits - self.hidden_bits
+        return [self.b.map(lambda m: _narrowed(m, shift), memory), memory]
+
+    def tanh(self, x: ir.Tensor, h: ir.Tensor) -> list[ir.Tensor]:
+        shift = TANH_BITS - self.hidden_bits
+        return [self.b.map(lambda p, q: _narrowed(_tanh(p + q), shift), x, h)]
+
+    def relu(self, x: ir.Tensor, h: ir.Tensor) -> list[ir.Tensor]:
+        """Its sums have the bits of its state, since no table fixes their range."""
+        return [self.b.map(lambda p, q: _narrowed((p + q).maximum(0), 0), x, h)]
+
+    def _gates(self, sums: ir.Tensor, count: int) -> list[ir.Tensor]:
+        batch, width = sums.shape[0], sums.shape[1] // count
+        parts = (range(gate * width, (gate + 1) * width) for gate in range(count))
+        return [self.b.add(ir.Slice((range(batch), part)), sums) for part in parts]
+
+
+STEPS: dict[object, Callable[..., list[ir.Tensor]]] = {
+    recurrence.LSTM: Step.lstm,
+    recurrence.GRU: Step.gru,
+    recurrence.TANH: Step.tanh,
+    recurrence.RELU: Step.relu,
+}

@@ -1,0 +1,256 @@
+"""LSTM, GRU and RNN layers and their cells, as loops over time.
+
+A loop holds one step of every layer that runs the same way, weighted sums of the input included,
+so nothing but the result takes memory for each step.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from quantport import ir
+from quantport.lowering.builder import Builder
+from quantport.lowering.cells import CELL_GAIN, STEPS, SUM_BITS, TANH_BITS, Step
+from quantport.lowering.grid import Grid
+from quantport.lowering.registry import rule
+from quantport.lowering.rules.movement import take
+from quantport.lowering.values import (
+    Constant,
+    Deferred,
+    Floats,
+    Quantized,
+    Value,
+    moved,
+    small_integers,
+)
+from quantport.lowering.weighted_sum import Core, weighted_sum
+from quantport.nodes import arguments, layer_name
+from quantport.recurrence import CELLS, GRU, LAYERS, LSTM, RELU, Call
+
+# Calibration saw only the states that it was given, and may have clipped the largest.
+RELU_HEADROOM = 4
+
+
+class Layer(NamedTuple):
+    """The parameters of one direction of one layer."""
+
+    input_weight: Constant
+    hidden_weight: Constant
+    input_bias: Constant | None
+    hidden_bias: Constant | None
+    projection: Constant | None
+
+
+class Format(NamedTuple):
+    """Whole numbers of steps of `2**-bits`, or floats if there is no `grid`."""
+
+    bits: int = 0
+    grid: Grid | None = None
+
+    @classmethod
+    def fixed(cls, bits: int, width: int, gain: float = 1.0) -> "Format":
+        half = 2 ** (width - 1)
+        return cls(bits, Grid.spanning(-half, half - 1, 2.0**-bits / gain))
+
+    def write(self, x: Value) -> ir.Tensor:
+        return x.quantize(self.grid) if self.grid else x.floats()
+
+    def read(self, b: Builder, x: ir.Tensor) -> Value:
+        return Quantized(b, x, self.grid) if self.grid else Floats(b, x)
+
+
+class Formats(NamedTuple):
+    input: Format = Format()
+    sums: Format = Format()
+    hidden: Format = Format()
+    unprojected: Format = Format()  # the hidden state, before any projection
+    memory: Format = Format()
+
+
+@rule(*LAYERS)
+def layers(b: Builder, *options: Any) -> list[Value]:
+    return _lower(b, b.node.target, Call(*options))
+
+
+@rule(*CELLS)
+def cell(b: Builder, *options: Any) -> Value | list[Value]:
+    def reshaped(x: Value, shape: ir.Shape) -> Value:
+        return moved(b, x, lambda tensor: b.reshape(tensor, shape), shape)
+
+    call: Call[Value] = Call.of_cell(*options)
+    x, *states = (reshaped(each, (1, *each.shape)) for each in (call.input, *call.states))
+    _, *ends = _lower(b, CELLS[b.node.target], call._replace(input=x).with_states(states))
+    results = [reshaped(end, end.shape[1:]) for end in ends]
+    return results if len(results) > 1 else results[0]
+
+
+def _lower(b: Builder, kind: Any, call: Call[Value]) -> list[Value]:
+    if call.drops:
+        raise b.refusal("it is in training mode", "Call model.eval() before quantizing")
+    stack = _layers(b, call)
+    formats = _fixed_point(b, kind, call, stack) or Formats()
+    network = _Network(b, kind, formats)
+    order = (1, 0, 2) if call.batch_first else (0, 1, 2)
+    sequences, source = [b.transpose(formats.input.write(call.input), order)], formats.input
+    states = [network.initial(call.states, index) for index in range(len(stack))]
+    if call.bidirectional:  # a layer needs all steps of the one below
+        groups = [[[index], [index + 1]] for index in range(0, len(stack), 2)]
+    else:
+        groups = [[list(range(len(stack)))]]
+    for group in groups:
+        results = []
+        for reverse, indices in enumerate(group):
+            parts = [(stack[index], states[index]) for index in indices]
+            sequence, ends = network.loop(sequences, source, parts, bool(reverse))
+            results.append(sequence)
+            states[indices[0] : indices[-1] + 1] = ends
+        sequences, source = results, formats.hidden
+
+    def output(target: Format) -> ir.Tensor:
+        parts = [target.write(formats.hidden.read(b, sequence)) for sequence in sequences]
+        return b.transpose(_joined(b, parts, 2), order)
+
+    shape = (*call.input.shape[:2], call.directions * call.states[0].shape[2])
+    values: list[Value] = [
+        Deferred(shape, lambda grid: output(Format(grid=grid)), lambda: output(Format()))
+    ]
+    for position, initial in enumerate(call.states):
+        end = b.reshape(_joined(b, [state[position] for state in states], 0), initial.shape)
+        values.append((formats.hidden, formats.memory)[position].read(b, end))
+    return values
+
+
+State = list[ir.Tensor]  # a layer's hidden state, and any memory
+
+
+@dataclass(frozen=True)
+class _Network:
+    b: Builder
+    kind: Any
+    formats: Formats
+
+    def initial(self, given: Sequence[Value], index: int) -> State:
+        rows = [take(self.b, x, {0: slice(index, index + 1)}, x.shape[1:]) for x in given]
+        memory = [self.formats.memory.write(rows[-1])] if self.kind in (LSTM, GRU) else []
+        return [self.formats.hidden.write(rows[0]), *memory]
+
+    def loop(
+        self,
+        sequences: Sequence[ir.Tensor],
+        source: Format,
+        parts: Sequence[tuple[Layer, State]],
+        reverse: bool,
+    ) -> tuple[ir.Tensor, list[State]]:
+        """The hidden state of the last layer at every step, and where each layer's state ends."""
+        b = self.b
+        if sequences[0].shape[0] == 1:
+            ends = self.step([b.reshape(x, x.shape[1:]) for x in sequences], source, parts)
+            return b.reshape(ends[-1][0], (1, *ends[-1][0].shape)), ends
+        body = ir.Graph()
+        rows = [ir.Tensor(x.shape[1:], x.dtype) for x in sequences]
+        inner = [(layer, [ir.Tensor(*x.type) for x in state]) for layer, state in parts]
+        ends = replace(self, b=replace(b, graph=body)).step(rows, source, inner)
+        carried = [x for _, state in inner for x in state]
+        body.inputs = [ir.Port(x) for x in carried + rows]
+        body.outputs = [ir.Port(x) for x in (*(x for end in ends for x in end), ends[-1][0])]
+        initial = [x for _, state in parts for x in state]
+        scan = ir.Scan(body, len(carried), reverse)
+        results = iter(b.graph.add(scan, *initial, *sequences, layer=layer_name(b.node)).outputs)
+        ends = [[next(results) for _ in end] for end in ends]
+        return next(results), ends
+
+    def step(
+        self, rows: Sequence[ir.Tensor], source: Format, parts: Sequence[tuple[Layer, State]]
+    ) -> list[State]:
+        b, formats = self.b, self.formats
+        equations = Step(b, formats.unprojected.bits, formats.memory.bits)
+        x, ends = source.read(b, _joined(b, rows, 1)), []
+        for layer, (hidden, *memory) in parts:
+            sums = (
+                _linear(b, x, layer.input_weight, layer.input_bias),
+                _linear(b, formats.hidden.read(b, hidden), layer.hidden_weight, layer.hidden_bias),
+            )
+            hidden, *memory = STEPS[self.kind](equations, *map(formats.sums.write, sums), *memory)
+            if layer.projection:
+                unprojected = formats.unprojected.read(b, hidden)
+                hidden = formats.hidden.write(_linear(b, unprojected, layer.projection, None))
+            x = formats.hidden.read(b, hidden)
+            ends.append([hidden, *memory])
+        return ends
+
+
+def _linear(b: Builder, x: Value, weight: Constant, bias: Constant | None) -> Value:
+    batch, features = x.shape
+
+    def apply(core: Core, tensor: ir.Tensor) -> ir.Tensor:
+        rows = b.reshape(tensor, (1, 1, batch, features))
+        return b.reshape(core(rows), (batch, weight.shape[0]))
+
+    return weighted_sum(b, x, weight, bias, ir.Window(), 1, lambda w: w[:, None, None], apply)
+
+
+def _joined(b: Builder, parts: Sequence[ir.Tensor], axis: int) -> ir.Tensor:
+    return b.add(ir.Concat(axis), *parts) if len(parts) > 1 else parts[0]
+
+
+def _layers(b: Builder, call: Call[Value]) -> list[Layer]:
+    constants = [each for each in call.parameters if isinstance(each, Constant)]
+    if len(constants) < len(call.parameters):
+        raise b.refusal("its weights are computed at run time", "Make them parameters")
+    count = len(constants) // (call.layers * call.directions)
+    stack = []
+    for start in range(0, len(constants), count):
+        first, second, *rest = constants[start : start + count]
+        biases = (rest.pop(0), rest.pop(0)) if call.has_biases else (None, None)
+        stack.append(Layer(first, second, *biases, rest[0] if rest else None))
+    return stack
+
+
+def _fixed_point(b: Builder, kind: Any, call: Call[Value], stack: list[Layer]) -> Formats | None:
+    """Formats that no state can overflow, if the input and the weights are quantized."""
+    codes = small_integers(call.input)
+    weights = [each for each in call.parameters if len(each.shape) == 2]
+    if not codes or not all(isinstance(each, Constant) and each.encoding for each in weights):
+        return None
+    starts = [_bound(state) for state in call.states]
+    projections = [np.abs(x.projection.array).sum(1).max() for x in stack if x.projection]
+    reach = _observed(b, call) * RELU_HEADROOM if kind is RELU else max(projections, default=1.0)
+    hidden_bound = max(reach, starts[0])
+    # A step adds less than 1 to a cell state.
+    steps = call.input.shape[call.batch_first]
+    memory_bound = starts[-1] + steps if kind is LSTM else 2 * hidden_bound
+    if math.isinf(hidden_bound + memory_bound):
+        return None
+    hidden = Format.fixed(15 - math.ceil(math.log2(hidden_bound)), 16)
+    memory_bits = min(30 - math.ceil(math.log2(memory_bound)), TANH_BITS)
+    memory = Format.fixed(memory_bits, 31, CELL_GAIN if kind is LSTM else 1.0)
+    if kind is not RELU and min(hidden.bits, memory.bits - 12) < 0:
+        raise b.refusal(
+            f"its state may reach {max(hidden_bound, memory_bound):.0f}, which is too much",
+            "Give it a smaller initial state, or a shorter sequence in each call",
+        )
+    sums = Format.fixed(hidden.bits if kind is RELU else SUM_BITS, 30)
+    unprojected = Format.fixed(15, 16) if projections else hidden
+    return Formats(Format(grid=codes.grid), sums, hidden, unprojected, memory)
+
+
+def _bound(x: Value) -> float:
+    if isinstance(x, Constant):
+        return float(np.abs(x.array).max())
+    codes = x.exact()
+    return codes.grid.reach * codes.grid.scale if codes else math.inf
+
+
+def _observed(b: Builder, call: Call[Value]) -> float:
+    """The largest hidden state that calibration saw: the top of the grid that the output gets."""
+    quantize = torch.ops.quantized_decomposed.quantize_per_tensor.default
+    outputs = [user for user in b.node.users if user.args[1:] == (0,)] or [b.node]
+    for user in outputs[0].users:
+        if user.target is quantize and call.layers == 1:
+            _, scale, zero_point, _, high, *_ = arguments(user)
+            return max(high - zero_point, 1) * scale
+    return math.inf
