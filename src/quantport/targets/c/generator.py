@@ -9,6 +9,7 @@ from quantport import ir
 from quantport.engines import CModule
 from quantport.engines.engine import ARENA_ALIGNMENT
 from quantport.errors import QuantportError
+from quantport.targets.c.dsp import DSP
 from quantport.targets.c.portable import PORTABLE
 from quantport.targets.c.program import Program
 from quantport.targets.c.syntax import block, ctype, render
@@ -17,9 +18,9 @@ from quantport.targets.c.unit import Unit
 INSTRUCTION_SETS = {
     "c": PORTABLE,
     "cortex-m0plus": PORTABLE,
-    "cortex-m4": PORTABLE,
-    "cortex-m7": PORTABLE,
-    "cortex-m33": PORTABLE,
+    "cortex-m4": DSP,
+    "cortex-m7": DSP,
+    "cortex-m33": DSP,
 }
 
 

@@ -16,7 +16,7 @@ class Code:
     """The body of the C function that computes one node.
 
     It sees `input` (or `input0`, `input1`, ...), `output` (likewise), each of `constants` under
-    its key, and `void *scratch`. All are 4-byte aligned, and valid for exactly their size.
+    its key, and `void *scratch`. Each starts on a word, and can be read to the end of its last.
     """
 
     name: str  # of the kernel, for the function's name and the report

@@ -11,7 +11,7 @@ from quantport.targets.c.syntax import block, plus
 
 WORD = 4
 UNROLL = 4
-_WORTH_UNROLLING = 256  # iterations in all
+WORTH_UNROLLING = 256  # iterations in all
 
 
 class View(NamedTuple):
@@ -51,7 +51,6 @@ def nest(
             axes[-1] = (axes[-1][0] * size, strides)
         elif size > 1:
             axes.append((size, strides))
-    unroll = unroll and math.prod(shape) >= _WORTH_UNROLLING
 
     def loop(depth: int, views: Sequence[View]) -> str:
         if depth == len(axes):
@@ -77,6 +76,11 @@ def nest(
     return loop(0, views)
 
 
+def assign(views: list[View]) -> str:
+    source, target = views
+    return f"{target} = {source};"
+
+
 def _scoped(statements: str) -> str:
     return block("", statements) if "\n" in statements else statements
 
@@ -100,4 +104,4 @@ def copy(shape: Shape, dtype: np.dtype, source: View, target: View, aligned: boo
             )
             for view, const in zip(views, ("const ", ""), strict=True)
         ]
-    return nest(shape, views, lambda at: f"{at[1]} = {at[0]};", unroll=True)
+    return nest(shape, views, assign, unroll=math.prod(shape) >= WORTH_UNROLLING)

@@ -7,6 +7,7 @@ import numpy as np
 
 from quantport import ir
 from quantport.targets.c.kernel import Code
+from quantport.targets.c.loops import View, assign, nest
 from quantport.targets.c.syntax import render
 from quantport.targets.c.windows import Geometry
 
@@ -41,14 +42,17 @@ class Patches:
         layouts = (cls(op, geometry, dtype, alignment, shared) for shared in options)
         return min(layouts, key=lambda layout: layout._cycles_per_pixel)
 
-    def in_strips_of(self, tile: int) -> "Patches":
-        """With the shortest strip of whole tiles that hides the cost of starting it."""
+    def in_strips_of(self, tile: int, extra: int = 0) -> "Patches":
+        """With the shortest strip of whole tiles that hides the cost of starting it.
+
+        `extra` is any further scratch that the kernel needs for each pixel of a strip.
+        """
         x = self.geometry.x
         start = _CYCLES_TO_START + _CYCLES_PER_LINE * self.geometry.y.kernel * self.taps
         start += _CYCLES_PER_ELEMENT * max(self.depth - self.pitch, 0)
         pixels = tile
         while pixels < x.outputs and start > _OVERHEAD * pixels * self._cycles_per_pixel:
-            if replace(self, pixels=pixels + tile).nbytes > _ROOMY:
+            if replace(self, pixels=pixels + tile).nbytes + extra * (pixels + tile) > _ROOMY:
                 break
             pixels += tile
         return replace(self, pixels=min(pixels, x.outputs))
@@ -101,19 +105,18 @@ class Patches:
         name: str,
         multiply: str,
         constants: Mapping[str, np.ndarray],
-        *,
         gather: str | None = None,
-        extra_scratch: int = 0,
     ) -> Code:
         """A whole kernel. The statements `multiply` see `count` patches at `patches`, the index
         `group`, and `to`: the first pixel's first output channel, of all groups. `gather` copies
-        a group's channels from `from` to `into`. Extra scratch follows the patches.
+        a group's channels from `from` to `into`.
         """
         if gather is None:
-            gather = f"for (int c = 0; c < {self.channels}; c++) into[c] = from[c];"
+            views = [View("from", (1,)), View("into", (1,))]
+            gather = nest((self.channels,), views, assign, index="c", unroll=True)
         body = render("patches.c.j2", p=self, g=self.geometry, multiply=multiply, gather=gather)
         overlaps = self.geometry.overlaps(self.pixels, buffered=self.op.groups == 1)
-        return Code(name, body, constants, self.nbytes + extra_scratch, overlaps)
+        return Code(name, body, constants, self.nbytes, overlaps)
 
     @property
     def _cycles_per_pixel(self) -> int:

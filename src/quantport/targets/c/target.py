@@ -49,6 +49,7 @@ class CBuild(IntegerBuild):
             "RAM and MACs are exact. Flash and speed are measured by building for a Cortex-M core.",
             layers,
             ram=self.module.arena_size,
+            ram_lower_bound=self.program.plan.lower_bound,
         )
         if not measure or self.target == "c":
             return known

@@ -56,5 +56,5 @@ def pool(op: ir.Pool, node: ir.Node, unit: Unit) -> Code:
     g, dtype = Geometry.of(op.window, node), node.inputs[0].dtype
     least = -np.inf if dtype == ir.FLOAT32 else ir.limits(dtype)[0]
     epilogue = Epilogue.of(node)
-    body = render("portable/pool.c.j2", op=op, node=node, g=g, least=least, epilogue=epilogue)
+    body = render("portable/pool.c.j2", op=op, g=g, least=least, epilogue=epilogue)
     return Code(f"{op.kind}_pool", body, epilogue.constants, overlaps=g.overlaps())

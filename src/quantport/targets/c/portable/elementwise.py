@@ -32,7 +32,7 @@ def map_elements(op: ir.Map, node: ir.Node, unit: Unit) -> Code:
         statements, value = printer.print(views)
         return f"{statements}{views[-1]} = {value};"
 
-    body = nest(result.shape, _views(node), element, unroll=len(printer.order) <= _SHORT)
+    body = nest(result.shape, _views(node), element, unroll=_is_hot(printer, result.size))
     # Each element is read before its result is written, so the output must never get ahead.
     overlaps = [
         Overlap(index, -math.inf, min((x.dtype.itemsize - result.dtype.itemsize) * x.size, 0))
@@ -53,7 +53,7 @@ def reduce(op: ir.Reduce, node: ir.Node, unit: Unit) -> Code:
         return f"{statements}const {ctype(dtype)} value = {value};\n{update}"
 
     def row(views: list[View]) -> str:
-        unroll = len(printer.order) <= _SHORT and op.kind == "sum"
+        unroll = op.kind == "sum" and _is_hot(printer, math.prod(domain))
         inner = nest(reduced, views[:-1], element, index="k", unroll=unroll)
         return f"{start}\n{inner}\n{views[-1]} = {result};"
 
@@ -75,6 +75,10 @@ def _reduction(op: ir.Reduce, node: ir.Node) -> tuple[str, str, str]:
     better = "value > best" + (" || (value != value && best == best)" if real else "")
     update = f"if (!seen || {better}) best = value, where = seen;\nseen++;"
     return f"{start}\nint32_t where = 0;", update, "where"
+
+
+def _is_hot(printer: Printer, elements: int) -> bool:
+    return len(printer.order) <= _SHORT and elements >= loops.WORTH_UNROLLING
 
 
 def _views(node: ir.Node) -> list[View]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from quantport import ir
 from quantport.targets.c.kernel import Code, names
-from quantport.targets.c.loops import View, copy, nest
+from quantport.targets.c.loops import WORTH_UNROLLING, View, copy, nest
 from quantport.targets.c.syntax import block, number
 from quantport.targets.c.unit import Unit
 
@@ -24,7 +24,8 @@ def slice_axes(op: ir.Slice, node: ir.Node, unit: Unit) -> Code:
 def pad(op: ir.Pad, node: ir.Node, unit: Unit) -> Code:
     result = node.output
     value = number(result.dtype.type(op.value).item())
-    border = nest(result.shape, [_output(node)], lambda at: f"{at[0]} = {value};", unroll=True)
+    unroll = result.size >= WORTH_UNROLLING
+    border = nest(result.shape, [_output(node)], lambda at: f"{at[0]} = {value};", unroll=unroll)
     inside = _place(node, "input", node.inputs[0], [before for before, _ in op.padding])
     return Code("pad", f"{border}\n{inside}")
 

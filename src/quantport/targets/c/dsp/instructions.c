@@ -1,0 +1,118 @@
+/* Each instruction stands beside its meaning in C, which runs wherever the assembly cannot. */
+#if defined(__GNUC__) && defined(__ARM_FEATURE_DSP) && defined(__thumb2__) && \
+    !defined(__ARM_RWPI) && !defined(QUANTPORT_NO_ASM)
+#define QP_ASSEMBLY 1
+#define QP_DO(assembly, meaning) __asm__(assembly);
+#else
+#define QP_ASSEMBLY 0
+#define QP_DO(assembly, meaning) meaning;
+#endif
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "These kernels are little-endian. Compile the model for the target c."
+#endif
+
+/* A routine is all assembly, and follows the procedure call standard by itself. */
+#if QP_ASSEMBLY
+#if __has_attribute(no_stack_protector)
+#define QP_ROUTINE __attribute__((naked, noinline, no_instrument_function, no_stack_protector)) static
+#else
+#define QP_ROUTINE __attribute__((naked, noinline, no_instrument_function)) static
+#endif
+#define QP_UNUSED __attribute__((unused))
+#define QP_ENTER(last, words) __asm__("push {r4-" #last ", lr}\n\tsub sp, #4 * " #words);
+#define QP_LEAVE(last, words) __asm__("add sp, #4 * " #words "\n\tpop {r4-" #last ", pc}");
+#else
+#define QP_ROUTINE static
+#define QP_UNUSED
+#define QP_ENTER(last, words) \
+    uintptr_t r0 = (uintptr_t)a, r1 = (uintptr_t)b, r2 = (uintptr_t)c, r3 = (uintptr_t)d, r4 = 0, \
+        r5 = 0, r6 = 0, r7 = 0, r8 = 0, r9 = 0, r10 = 0, r11 = 0, r12 = 0, lr = 0; \
+    uintptr_t stack[words + 1] = {0}, more = 0;
+#define QP_LEAVE(last, words) \
+    (void)(r0 | r1 | r2 | r3 | r4 | r5 | r6 | r7 | r8 | r9 | r10 | r11 | r12 | lr | stack[0] | more);
+#endif
+#define QP_ARGUMENTS \
+    QP_UNUSED const void *a, QP_UNUSED const void *b, QP_UNUSED void *c, QP_UNUSED uintptr_t d
+
+#define QP_LABEL(n) QP_DO(#n ":", label_##n:)
+#define QP_SUBS(d) QP_DO("subs " #d ", #1", more = --d)
+#define QP_BNE(n) QP_DO("bne " #n "b", if (more) goto label_##n)
+
+#define QP_SAVE(t, slot) QP_DO("str " #t ", [sp, #4 * " #slot "]", stack[slot] = t)
+#define QP_RESTORE(t, slot) QP_DO("ldr " #t ", [sp, #4 * " #slot "]", t = stack[slot])
+
+/* A load or store at n + i. PRE also leaves that address in n; POST uses n, and then adds i. */
+#define QP_AT(op, t, n, i) QP_DO(#op " " #t ", [" #n ", #" #i "]", QP_##op(t, n + (uintptr_t)(i)))
+#define QP_PRE(op, t, n, i) QP_DO(#op " " #t ", [" #n ", #" #i "]!", QP_##op(t, n += (uintptr_t)(i)))
+#define QP_POST(op, t, n, i) QP_DO(#op " " #t ", [" #n "], #" #i, QP_##op(t, n); n += (uintptr_t)(i))
+#define QP_LDR(t, address) t = *(const qp_word *)(address)
+#define QP_LDRSH(t, address) t = (uintptr_t)*(const int16_t *)(address)
+#define QP_LDRSB(t, address) t = (uintptr_t)*(const int8_t *)(address)
+#define QP_STR(t, address) *(qp_word *)(address) = (uint32_t)t
+#define QP_STRH(t, address) *(uint16_t *)(address) = (uint16_t)t
+#define QP_STRB(t, address) *(uint8_t *)(address) = (uint8_t)t
+
+#define QP_MOV(d, n) QP_DO("mov " #d ", " #n, d = n)
+#define QP_MOVW(d, i) QP_DO("movw " #d ", #" #i, d = i)
+#define QP_MOVT(d, i) QP_DO("movt " #d ", #" #i, d |= (uintptr_t)i << 16)
+#define QP_ADDI(d, n, i) QP_DO("add " #d ", " #n ", #" #i, d = n + i)
+#define QP_SUBI(d, n, i) QP_DO("sub " #d ", " #n ", #" #i, d = n - i)
+#define QP_SUB(d, n, m) QP_DO("sub " #d ", " #n ", " #m, d = n - m)
+
+/* The bottom (B) or top (T) half of a word, and the sum of the halves' products. */
+#define QP_B(n) ((int64_t)(int16_t)(n))
+#define QP_T(n) ((int64_t)(int16_t)((n) >> 16))
+#define QP_DOT(n, m) (QP_B(n) * QP_B(m) + QP_T(n) * QP_T(m))
+#define QP_SMLAD(d, n, m, a) \
+    QP_DO("smlad " #d ", " #n ", " #m ", " #a, d = a + (uintptr_t)QP_DOT(n, m))
+#define QP_SMLA(d, n, m, a, x, y) \
+    QP_DO("smla" #x #y " " #d ", " #n ", " #m ", " #a, d = a + (uintptr_t)(QP_##x(n) * QP_##y(m)))
+
+#define QP_SMLALD(low, high, n, m) \
+    QP_DO("smlald " #low ", " #high ", " #n ", " #m, { \
+        const uint64_t sum = ((uint64_t)high << 32 | (uint32_t)low) + (uint64_t)QP_DOT(n, m); \
+        low = (uint32_t)sum; \
+        high = (uint32_t)(sum >> 32); \
+    })
+
+#define QP_SMMLA(d, n, m, a) \
+    QP_DO("smmla " #d ", " #n ", " #m ", " #a, d = a + (uintptr_t)qp_high_word((int32_t)n, (int32_t)m))
+
+#define QP_SSAT(d, n, bits, shift) \
+    QP_DO("ssat " #d ", #" #bits ", " #n ", asr #" #shift, \
+          d = (uintptr_t)qp_saturate((int32_t)n >> shift, bits))
+
+#define QP_USAT(d, n, bits, shift) \
+    QP_DO("usat " #d ", #" #bits ", " #n ", asr #" #shift, \
+          d = (uintptr_t)qp_clamp((int32_t)n >> shift, 0, (1 << bits) - 1))
+
+#define QP_USAT0(d, n, bits) \
+    QP_DO("usat " #d ", #" #bits ", " #n, d = (uintptr_t)qp_clamp((int32_t)n, 0, (1 << bits) - 1))
+
+#define QP_SXTB16(d, n, rotation) \
+    QP_DO("sxtb16 " #d ", " #n ", ror #" #rotation, d = qp_widen((uint32_t)n, rotation))
+
+/* Bytes 0 and 2 of a word as two int16, or with a rotation of 8, bytes 1 and 3. */
+static QP_INLINE uint32_t qp_widen(uint32_t x, int rotation) {
+#if QP_ASSEMBLY
+    uint32_t pair;
+    if (rotation) __asm__("sxtb16 %0, %1, ror #8" : "=r"(pair) : "r"(x));
+    else __asm__("sxtb16 %0, %1" : "=r"(pair) : "r"(x));
+    return pair;
+#else
+    return (uint16_t)(int8_t)(x >> rotation) | (uint32_t)(int8_t)(x >> (rotation + 16)) << 16;
+#endif
+}
+
+/* The larger of each of four pairs of int8. */
+static QP_INLINE uint32_t qp_max_bytes(uint32_t a, uint32_t b) {
+    uint32_t best = 0;
+#if QP_ASSEMBLY
+    __asm__("ssub8 %0, %1, %2\n\tsel %0, %1, %2" : "=&r"(best) : "r"(a), "r"(b) : "cc");
+#else
+    for (int bit = 0; bit < 32; bit += 8) {
+        best |= ((int8_t)(a >> bit) > (int8_t)(b >> bit) ? a : b) & (uint32_t)255 << bit;
+    }
+#endif
+    return best;
+}

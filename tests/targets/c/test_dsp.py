@@ -1,0 +1,120 @@
+"""The DSP kernels against the interpreter: as assembly on a core, and as C under the sanitizers."""
+
+import numpy as np
+import pytest
+
+from quantport import ir
+from quantport.ir import INT8, INT16, UINT8
+from support.c_graphs import Layers, check, kernels, sanitized, strict
+
+HOST, M4 = sanitized(optimization="-O0"), strict("cortex-m4")
+SAME = ir.Window((3, 3), padding=((1, 1), (1, 1)))
+
+
+def variety(net):
+    """Options of `Layers.conv` that lead to each way of summing and of finishing."""
+    return net.pick(
+        {},
+        {},
+        {"clamp": True},
+        {"weights": (-128, 127)},
+        {"bias": 2**24},
+        {"dtype": net.pick(INT8, UINT8, INT16), "clamp": net.pick(True, False), "gain": 0.2},
+        {"gain": net.pick(1e-4, 1e-7, 300)},
+        {"rescaled": False},
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_convolutions(seed):
+    net = Layers(seed)
+    for _ in range(16):
+        groups, depth = net.pick(1, 1, 1, 2, 3), net.pick(1, 2, 3, 4, 5, 8, 13, 28)
+        shape = net.pick(1, 1, 2), net.between(1, 4), net.between(1, 9), groups * depth
+        x = net.input(shape, net.pick(INT8, INT8, INT16))
+        window = net.pick(ir.Window(), net.window(*shape[1:3]), net.window(*shape[1:3]))
+        net.output(net.conv(x, groups * net.between(1, 11), window, groups, **variety(net)))
+    check(net, "cortex-m4", HOST, M4, calls=1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_depthwise(seed):
+    net = Layers(seed)
+    for _ in range(16):
+        channels = net.pick(2, 3, 4)
+        shape = net.pick(1, 1, 2), net.between(1, 7), net.pick(1, 2, 3, 5, 6, 7, 13, 35), channels
+        x = net.input(shape, net.pick(INT8, INT8, INT16))
+        window = net.pick(SAME, *(net.window(*shape[1:3]) for _ in range(3)))
+        outputs = channels * net.pick(1, 1, 2, 3)
+        net.output(net.conv(x, outputs, window, channels, **variety(net)))
+    net.output(net.conv(net.input((1, 1, 40, 2)), 2, ir.Window((1, 15 + seed)), 2))
+    assert check(net, "cortex-m4", HOST, M4, calls=1).module.source.count("void qp_planes") > 8
+
+
+def test_dense_layers():
+    net = Layers()
+    for outputs in range(1, 20):
+        x = net.input((1, 1, 1, net.pick(1, 3, 4, 7, 16, 33, 130)), net.pick(INT8, INT8, INT16))
+        net.output(net.conv(x, outputs, **variety(net)))
+    net.output(net.conv(net.constant((1, 1, 1, 5), INT8), 3))
+    assert "dense" in kernels(check(net, "cortex-m4", HOST, M4))
+
+
+@pytest.mark.parametrize("dtype", [INT8, INT16], ids=str)
+def test_sums_at_the_limits_of_their_accumulators(dtype):
+    """From 258 taps of int8, stacked sums could overflow; from 517 of int16, any 32-bit sum."""
+    net = Layers()
+    low, high = ir.limits(dtype)
+    for depth in (256, 259, 260) if dtype == INT8 else (516, 517):
+        for pixels in (1, 3):
+            weight = np.int8([127, -127, -127, 127]).repeat(depth).reshape(4, 1, 1, depth)
+            rescale = ir.Rescale.by(np.full(4, 0.4 / 127 / depth), dtype, wide=dtype == INT16)
+            conv = ir.Conv(
+                weight, np.zeros(4, np.int64), ir.Window(), 1, low * (low == -128), rescale
+            )
+            net.case(conv, net.input((1, 1, pixels, depth), dtype))
+    inputs = [[np.full(x.shape, end, dtype) for x in net.graph.sources] for end in (low, high)]
+    check(net, "cortex-m4", HOST, M4, inputs=inputs)
+
+
+def test_strides_beyond_the_reach_of_an_offset():
+    net = Layers()
+    net.output(net.conv(net.input((1, 1, 5, 2100)), 5))
+    net.output(net.conv(net.input((1, 1, 3, 2)), 4200))
+    net.output(net.conv(net.input((1, 2, 3, 1500)), 1500, ir.Window((2, 2)), 1500))
+    net.output(net.conv(net.input((1, 2, 2200, 2)), 2, ir.Window((2, 2), (1, 3)), 2))
+    check(net, "cortex-m4", M4, calls=1)
+
+
+def test_pools():
+    net = Layers()
+    for channels in (1, 4, 5, 7, 8, 12):
+        for kind in ("max", "max", "sum"):
+            x = net.input((net.pick(1, 2), net.between(2, 6), net.between(2, 6), channels))
+            zero_point = net.zero_point(INT8) * (kind == "sum")
+            net.case(ir.Pool(kind, net.window(*x.shape[1:3]), zero_point), x)
+    check(net, "cortex-m4", HOST, M4)
+
+
+@pytest.mark.parametrize(
+    ("core", "compiler", "optimization"),
+    [
+        *(
+            ("cortex-m4", compiler, level)
+            for compiler in ("gcc", "clang", "zig")
+            for level in ("-O0", "-Os", "-O2", "-O3")
+        ),
+        ("cortex-m7", "gcc", "-O2 -fno-omit-frame-pointer -mno-unaligned-access"),
+        ("cortex-m33", "clang", "-O2"),
+        ("cortex-m4", "gcc", "-O2 -DQUANTPORT_NO_ASM"),
+        ("cortex-m0plus", "gcc", "-O2"),
+    ],
+)
+def test_every_compiler_and_level(core, compiler, optimization):
+    net = Layers()
+    x = net.conv(net.input((1, 4, 5, 3)), 8, SAME, clamp=True)
+    x = net.conv(net.conv(x, 8, SAME, groups=8), 12, dtype=INT16, gain=0.2)
+    x = net.add(ir.Pool("max", ir.Window((2, 2), (2, 2))), net.conv(x, 4, dtype=INT8, bias=2**33))
+    net.output(x, net.conv(net.add(ir.Reshape((1, 1, 1, x.size)), x), 7))
+    net.output(net.graph.nodes[2].output)
+    check(net, "cortex-m4", strict(core, compiler, optimization), calls=1)
