@@ -1,12 +1,13 @@
 """PyTorch's recurrent operators: how to read a call, and how to trace one quickly."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import wraps
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
@@ -72,21 +73,29 @@ def _empty_results(*arguments: Any) -> tuple[Tensor, ...]:
 @contextmanager
 def quick_tracing() -> Iterator[None]:
     """Spares `torch.export` from running every step of a layer only to learn its shapes."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    before = {layer: dict(layer.py_kernels) for layer in LAYERS}
-    try:
-        for layer, kernels in before.items():
-            shortened = partial(_shapes_or_steps, kernels[key])
-            layer.py_kernels.update({k: shortened for k in kernels if kernels[k] is kernels[key]})
+    places: list[tuple[dict[Any, Any], Any]] = [(decomposition_table, layer) for layer in LAYERS]
+    places += [(layer.py_kernels, key) for layer in LAYERS for key in layer.py_kernels]
+    before = [table[key] for table, key in places]
+
+    def install(kernels: Iterable[Callable[..., Any]]) -> None:
+        for (table, key), kernel in zip(places, kernels, strict=True):
+            table[key] = kernel
+        for layer in LAYERS:
             layer._dispatch_cache.clear()
+
+    install(map(_shortened, before))
+    try:
         yield
     finally:
-        for layer, kernels in before.items():
-            layer.py_kernels.update(kernels)
-            layer._dispatch_cache.clear()
+        install(before)
 
 
-def _shapes_or_steps(steps: Callable[..., Any], *arguments: Any) -> Any:
+def _shortened(steps: Callable[..., Any]) -> Callable[..., Any]:
     """The steps still run on real numbers, and where they are being recorded."""
-    only_shapes = is_fake(arguments[0]) and get_proxy_mode() is None
-    return _empty_results(*arguments) if only_shapes else steps(*arguments)
+
+    @wraps(steps)
+    def kernel(*arguments: Any) -> Any:
+        only_shapes = is_fake(arguments[0]) and get_proxy_mode() is None
+        return _empty_results(*arguments) if only_shapes else steps(*arguments)
+
+    return kernel

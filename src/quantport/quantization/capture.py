@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from quantport.errors import QuantportError
 from quantport.quantization.exported import EVAL_FIRST, slots_of
+from quantport.recurrence import quick_tracing
 from quantport.samples import Inputs, Item, as_tensor
 
 _MOST_GUESSES = 32
@@ -37,6 +38,7 @@ def export(model: nn.Module, first: Item) -> ExportedProgram:
     """Exports a copy of `model`, for inputs like the calibration's first item."""
     example, expected = _example(model, first)
     _require_eval(model, example, expected)
+    _require_state_in_buffers(model, example, expected)
     if axes := _batch_axes(model, example):
         with suppress(Exception):  # whatever stops this, a fixed batch size may still export
             program = _export(model, _doubled(example, axes), axes)
@@ -63,6 +65,17 @@ def _require_eval(model: nn.Module, example: Inputs, expected: Any) -> None:
     kinds = (nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd)
     culprits = (f"layer '{name}'" for name, each in training if isinstance(each, kinds))
     raise QuantportError(f"{next(culprits, 'the model')} is in training mode, {EVAL_FIRST}")
+
+
+def _require_state_in_buffers(model: nn.Module, example: Inputs, expected: Any) -> None:
+    """Exporting would silently freeze any other state."""
+    twin = _copy(model)
+    _run(twin, example)
+    if not _same(_run(twin, example), expected):
+        raise QuantportError(
+            f"{type(model).__name__} keeps state between calls outside its buffers; give the state "
+            "its first value with register_buffer, or pass it in and out of forward"
+        )
 
 
 def _example(model: nn.Module, first: Item) -> tuple[Inputs, Any]:
@@ -126,7 +139,7 @@ def _export(model: nn.Module, example: Inputs, axes: Sequence[int | None]) -> Ex
     for x, axis in zip(example, axes, strict=True):
         if axis is not None:
             shapes[x] = {axis: Dim.AUTO}
-    with torch.no_grad(), warnings.catch_warnings():
+    with torch.no_grad(), warnings.catch_warnings(), quick_tracing():
         warnings.filterwarnings("ignore", ".*_flat_weights")  # said of every recurrent layer
         return torch.export.export(_copy(model), example, dynamic_shapes=shapes)
 

@@ -14,6 +14,7 @@ from quantport.nodes import layer_name
 from quantport.quantization import operators
 from quantport.quantization.graphs import argument, is_float, operator_name
 from quantport.quantization.rewrites import simplify
+from quantport.recurrence import quick_tracing
 from quantport.samples import Slot
 
 EVAL_FIRST = "which changes its results; call model.eval() before exporting or quantizing"
@@ -35,7 +36,8 @@ def float_module(program: ExportedProgram) -> GraphModule:
     module = _own_module(program)
     nested = any(isinstance(child, GraphModule) for child in module.children())
     if simplify(module.graph) or nested:
-        module = _own_module(program.run_decompositions({}))
+        with quick_tracing():
+            module = _own_module(program.run_decompositions({}))
     return module
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from quantport.quantization import operators
+from quantport.quantization import operators, recurrent
 from quantport.quantization.graphs import argument, first_operand, is_float, operator_name
 from quantport.quantization.masks import masked_nodes
 from quantport.quantization.rewrites import is_state_update
@@ -193,6 +193,8 @@ class Placement:
                 shared = [first_operand(node), *operands]
             elif _moves(node) and first_operand(node) in self.ends:
                 shared = [first_operand(node)]
+            elif (start := recurrent.initial_state(node)) and self.group(start).op == "placeholder":
+                shared = [start]  # so that the caller can hand the codes straight back
             else:
                 continue
             for operand in shared:

@@ -16,6 +16,7 @@ from quantport.quantization.dynamic import GroupObserver, TokenObserver
 from quantport.quantization.observers import BiasObserver, Observer
 from quantport.quantization.overrides import Overrides, Selector
 from quantport.quantization.ranges import METHODS
+from quantport.quantization.recurrent import rewrite_recurrence
 from quantport.quantization.rewrites import simplify
 from quantport.quantization.rms_norm import fuse_rms_norms
 from quantport.quantization.schemes import scheme_named
@@ -63,6 +64,7 @@ class Quantizer(pt2e.Quantizer):
                 "call run_decompositions({}) on the exported program before preparing it"
             )
         open_compounds(model.graph)
+        rewrite_recurrence(model.graph)
         fuse_rms_norms(model.graph)
         fold_batch_norms(model)
         model.graph.eliminate_dead_code()

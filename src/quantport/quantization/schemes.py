@@ -35,6 +35,7 @@ _W8 = Grid(torch.int8, -127, 127, symmetric=True)
 _W4 = Grid(torch.int8, -7, 7, symmetric=True)
 _W4_GROUPS = Grid(torch.int8, -8, 7, symmetric=True)
 TOKENS = _A8
+MEMORY = _A16  # of a recurrent layer, from one call to the next
 BIAS = Grid(torch.int32, -(2**31), 2**31 - 1, symmetric=True)
 
 SCHEMES = {

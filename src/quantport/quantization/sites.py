@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch.fx import Graph, Node
 
 from quantport.nodes import layer_name
-from quantport.quantization import operators, ranges
+from quantport.quantization import operators, ranges, recurrent
 from quantport.quantization.dynamic import GroupObserver, TokenObserver, fitting_group_size
 from quantport.quantization.graphs import argument, first_operand, is_float, operator_name
 from quantport.quantization.observers import (
@@ -17,7 +17,7 @@ from quantport.quantization.observers import (
 )
 from quantport.quantization.overrides import Overrides
 from quantport.quantization.placement import Placement
-from quantport.quantization.schemes import BIAS, Grid, Scheme
+from quantport.quantization.schemes import BIAS, MEMORY, Grid, Scheme
 
 # A node's result, or an operand on its way into a node.
 Site = Node | tuple[Node, Node]
@@ -41,6 +41,9 @@ class Sites:
         self._settings, self._training = settings, training
         self._placement = placement = Placement(graph)
         self._grids = self._overridden_grids()
+        for group in map(placement.group, recurrent.memories(graph, placement.operands)):
+            if settings.scheme.activations or group in self._grids:
+                self._grids[group] = MEMORY
         self._results = {placement.group(node) for node in graph.output_node().all_input_nodes}
         self._activations: dict[Node, Observer] = {}
         self._tokens: dict[Node, Observer] = {}
@@ -85,6 +88,9 @@ class Sites:
         elif name in ("matmul", "bmm"):
             for constant in filter(is_float, set(node.all_input_nodes) - set(operands)):
                 self._add((constant, node), constant)
+        for weight in recurrent.weights(node):
+            if weight not in operands:
+                self._weight(weight, node, scheme.weights, axis=0)
 
     def _add_weights(self, node: Node, grid: Grid, axis: int) -> None:
         scales = self._weight(argument(node, "weight"), node, grid, axis)
