@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -46,6 +46,18 @@ class LayerCost:
 
 
 @dataclass(frozen=True)
+class Buffer:
+    """A part of the arena, which is in use from one step to another."""
+
+    name: str  # of the port, or of the layer that writes it
+    kind: Literal["input", "output", "state", "activation", "scratch"]
+    offset: int
+    size: int
+    first: int  # positions in `Costs.layers`
+    last: int
+
+
+@dataclass(frozen=True)
 class Costs:
     method: str  # how the figures were got, and what kind of figure they are
     layers: Sequence[LayerCost] = ()
@@ -55,6 +67,7 @@ class Costs:
     stack: int | None = None
     cycles: int | None = None
     instructions: int | None = None
+    buffers: Sequence[Buffer] = ()
 
 
 class Build(ABC):

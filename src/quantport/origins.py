@@ -1,0 +1,36 @@
+"""Which float model a quantized module came from, for verification.
+
+It is kept beside the module, not in it, so that no way of saving or exporting takes it along.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A program with tensors of its own: an export shares them with a model that may change."""
+
+    program: ExportedProgram
+    tensors: dict[str, Any]
+
+    @classmethod
+    def of(cls, program: ExportedProgram) -> "Snapshot":
+        stored = {**program.state_dict, **program.constants}
+        return cls(program, pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), stored))
+
+
+_ORIGINS: WeakKeyDictionary[nn.Module, Snapshot] = WeakKeyDictionary()
+
+
+def remember_origin(quantized: nn.Module, program: ExportedProgram) -> None:
+    _ORIGINS[quantized] = Snapshot.of(program)
+
+
+def origin_of(source: object) -> Snapshot | None:
+    return _ORIGINS.get(source) if isinstance(source, nn.Module) else None
