@@ -102,27 +102,27 @@ def test_a_loop_over_cells_compiles_to_integers(function):
 def test_every_matrix_is_int8_and_the_batch_stays_free():
     model = whole(nn.LSTM(3, 6, 2, batch_first=True, bidirectional=True, proj_size=4))
     quantized = qp.quantize(model, noise((1, 5, 3), count=64))
-    (layer,) = calls(quantized, "lstm")
-    matrices = [x for x in layer.args[2] if x.op == "call_function"]
+    parameters = [x for layer in calls(quantized, "lstm") for x in layer.args[2]]
+    matrices = [x for x in parameters if x.op == "call_function"]
     assert [integers(quantized, x)[0].dtype for x in matrices] == [torch.int8] * 12
     x = torch.randn(3, 5, 3)
     assert snr(model(x)[0], quantized(x)[0]) > 25
 
 
 def test_a_state_that_is_passed_in_and_out_has_one_scale():
-    def forward(m, x, h, c, g):
+    def forward(m, x, h, c, g, r):
         y, state = m.lstm(x, (h, c))
-        return state, m.gru(y, g)[1]
+        return state, m.gru(y, g)[1], m.rnn(y, r)[1]
 
-    model = Model(forward, lstm=nn.LSTM(3, 8), gru=nn.GRU(8, 8))
-    zeros = (torch.zeros(1, 1, 8),) * 3  # which alone would give the inputs no range
+    model = Model(forward, lstm=nn.LSTM(3, 8), gru=nn.GRU(8, 8), rnn=nn.RNN(8, 8, 1, "relu"))
+    zeros = (torch.zeros(1, 1, 8),) * 4  # which alone would give the inputs no range
     artifact = assert_faithful(model, [x + zeros for x in noise((4, 1, 3))])
     given, returned = (
         [(spec.dtype, spec.scale, spec.zero_point) for spec in specs]
         for specs in (artifact.inputs[1:], artifact.outputs)
     )
     assert given == returned
-    assert [dtype for dtype, *_ in given] == [torch.int8, torch.int16, torch.int16]
+    assert [dtype for dtype, *_ in given] == [torch.int8, torch.int16, torch.int16, torch.int8]
 
 
 def test_plain_prepare_pt2e_and_overrides():

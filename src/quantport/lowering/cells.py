@@ -14,10 +14,10 @@ from quantport.ir.expr import INTERPOLATION_BITS, INTERPOLATION_POINTS
 from quantport.lowering import floats
 from quantport.lowering.builder import Builder
 
-SUM_BITS = 14  # of a weighted sum
+SUM_BITS = 16  # of a weighted sum
 TANH_BITS = 15 + INTERPOLATION_BITS
 GATE_BITS = TANH_BITS + 1
-_TABLE_BITS = 12  # so the table spans -8 to 8, past which tanh is 1 to its last bit
+TABLE_BITS = 12  # so the table spans -8 to 8, past which tanh is 1 to its last bit
 _TABLE = np.rint(32767 * np.tanh(np.linspace(-8, 8, INTERPOLATION_POINTS))).astype(np.int16)
 _ONE = 32767 << INTERPOLATION_BITS
 # The table's 1 falls a step short, and so does each factor of what an LSTM adds to its cell.
@@ -32,7 +32,7 @@ def _narrowed(x: ir.Expr, shift: int) -> ir.Expr:
     """Shifted right, and saturated to int16."""
     if _is_float(x):
         return x
-    x = x.round_shift(shift) if shift > 0 else x << -shift if shift else x
+    x = x.round_shift(shift) if shift else x
     return x.maximum(-32768).minimum(32767).cast(ir.INT16)
 
 
@@ -42,19 +42,28 @@ def _times(x: ir.Expr, gate: ir.Expr, shift: int = 0) -> ir.Expr:
 
 
 def _tanh(x: ir.Expr, bits: int = SUM_BITS) -> ir.Expr:
+    """The bits that the table does not take follow the slope, which keeps faint signals clear."""
     if _is_float(x):
         return floats.tanh(x)
-    return _narrowed(x, bits - _TABLE_BITS).interpolate(_TABLE)
+    shift = bits - TABLE_BITS
+    code = _narrowed(x, shift)
+    y = code.interpolate(_TABLE)
+    slope = round(_ONE**2 / 2**TANH_BITS) - y.mul_shift(y, TANH_BITS)
+    return y + (x - (code.cast(ir.INT32) << shift)).mul_shift(slope, bits)
+
+
+def _half_tanh(x: ir.Expr) -> ir.Expr:
+    """tanh(x / 2) = 2 sigmoid(x) - 1, so one table serves the gates too."""
+    return _narrowed(x, SUM_BITS + 1 - TABLE_BITS).interpolate(_TABLE)
 
 
 def _gate(x: ir.Expr) -> ir.Expr:
-    """sigmoid(x) = (1 + tanh(x / 2)) / 2."""
-    return floats.sigmoid(x) if _is_float(x) else _tanh(x, SUM_BITS + 1) + _ONE
+    return floats.sigmoid(x) if _is_float(x) else _half_tanh(x) + _ONE
 
 
 def _leak(x: ir.Expr) -> ir.Expr:
     """1 - sigmoid(x). It reaches 0 where a gate falls short of 1, so a memory can hold for ever."""
-    return floats.sigmoid(0 - x) if _is_float(x) else _ONE - _tanh(x, SUM_BITS + 1)
+    return floats.sigmoid(0 - x) if _is_float(x) else _ONE - _half_tanh(x)
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,8 @@ def rewrite_recurrence(graph: Graph) -> None:
     roll_cells(graph)
     for node in [node for node in graph.nodes if node.target in LAYERS]:
         call: Call[Node] = Call(*arguments(node))
-        hides_steps = call.layers > 1 or any(results_of(node).values())
-        if call.drops or (node.target is RELU and hides_steps):
+        hides_steps = call.layers > 1 or 1 in results_of(node).values()
+        if call.drops or (_is_unbounded(node) and hides_steps):
             _unstack(node)
 
 
@@ -38,8 +38,8 @@ def initial_state(node: Node) -> Node | None:
     """For a final state of a recurrent layer, the state that it started as."""
     if node.target is getitem:
         layer, index = arguments(node)
-        if layer.target in LAYERS and index:
-            return Call(*arguments(layer)).states[index - 1]
+        if layer.target in LAYERS and (index or _is_unbounded(layer)):
+            return Call(*arguments(layer)).states[max(index - 1, 0)]
     return None
 
 
@@ -77,12 +77,17 @@ def _running_sum(update: Node) -> set[Node]:
     return path if any(operator_name(node) in _ADDING for node in path) else set()
 
 
-def _unstack(node: Node) -> None:
-    """One call for each layer of a stack.
+def _is_unbounded(node: Node) -> bool:
+    """Whether a layer's hidden state comes from a ReLU or a projection, and not from a tanh.
 
-    Dropout becomes an operator, which can be switched off after training. Only calibration can
-    bound the state of a ReLU layer, so all its steps become a tensor that is observed.
+    Only calibration can give it a range, so it is read from the output, where every step shows.
     """
+    call: Call[Node] = Call(*arguments(node))
+    return node.target is RELU or len(weights(node)) > 2 * call.layers * call.directions
+
+
+def _unstack(node: Node) -> None:
+    """One call for each layer of a stack, with any dropout as an operator that can be removed."""
     call: Call[Node] = Call(*arguments(node))
     write = Writer(node)
     x, ends = call.input, []
@@ -96,7 +101,7 @@ def _unstack(node: Node) -> None:
         one = call._replace(input=x, parameters=parameters, layers=1, dropout=0.0)
         results = write(node.target, *one.with_states(states))
         x, *last = (write(getitem, results, index) for index in range(1 + len(states)))
-        ends.append([_last_steps(write, x, call)] if node.target is RELU else last)
+        ends.append([_last_steps(write, x, call), *last[1:]] if _is_unbounded(node) else last)
     replacements = [x, *(_joined(write, list(parts)) for parts in zip(*ends, strict=True))]
     for result, index in results_of(node).items():
         result.replace_all_uses_with(replacements[index])

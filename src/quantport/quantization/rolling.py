@@ -49,6 +49,8 @@ def roll_cells(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node.target in (aten.stack.default, aten.cat.default):
             _roll_results(node)
+    for node in graph.nodes:
+        node.meta.pop(_ROW, None)
     graph.eliminate_dead_code()
 
 

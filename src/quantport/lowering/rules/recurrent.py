@@ -4,71 +4,22 @@ A loop holds one step of every layer that runs the same way, weighted sums of th
 so nothing but the result takes memory for each step.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
-
-import numpy as np
-import torch
+from typing import Any
 
 from quantport import ir
 from quantport.lowering.builder import Builder
-from quantport.lowering.cells import CELL_GAIN, STEPS, SUM_BITS, TANH_BITS, Step
-from quantport.lowering.grid import Grid
+from quantport.lowering.cells import STEPS, Step
+from quantport.lowering.recurrent_formats import Format, Formats, Layer, fixed_point, layers_of
 from quantport.lowering.registry import rule
 from quantport.lowering.rules.movement import take
-from quantport.lowering.values import (
-    Constant,
-    Deferred,
-    Floats,
-    Quantized,
-    Value,
-    moved,
-    small_integers,
-)
+from quantport.lowering.values import Constant, Deferred, Value, moved
 from quantport.lowering.weighted_sum import Core, weighted_sum
-from quantport.nodes import arguments, layer_name
-from quantport.recurrence import CELLS, GRU, LAYERS, LSTM, RELU, Call
+from quantport.nodes import layer_name
+from quantport.recurrence import CELLS, GRU, LAYERS, LSTM, Call
 
-# Calibration saw only the states that it was given, and may have clipped the largest.
-RELU_HEADROOM = 4
-
-
-class Layer(NamedTuple):
-    """The parameters of one direction of one layer."""
-
-    input_weight: Constant
-    hidden_weight: Constant
-    input_bias: Constant | None
-    hidden_bias: Constant | None
-    projection: Constant | None
-
-
-class Format(NamedTuple):
-    """Whole numbers of steps of `2**-bits`, or floats if there is no `grid`."""
-
-    bits: int = 0
-    grid: Grid | None = None
-
-    @classmethod
-    def fixed(cls, bits: int, width: int, gain: float = 1.0) -> "Format":
-        half = 2 ** (width - 1)
-        return cls(bits, Grid.spanning(-half, half - 1, 2.0**-bits / gain))
-
-    def write(self, x: Value) -> ir.Tensor:
-        return x.quantize(self.grid) if self.grid else x.floats()
-
-    def read(self, b: Builder, x: ir.Tensor) -> Value:
-        return Quantized(b, x, self.grid) if self.grid else Floats(b, x)
-
-
-class Formats(NamedTuple):
-    input: Format = Format()
-    sums: Format = Format()
-    hidden: Format = Format()
-    unprojected: Format = Format()  # the hidden state, before any projection
-    memory: Format = Format()
+State = list[ir.Tensor]  # a layer's hidden state, and any memory
 
 
 @rule(*LAYERS)
@@ -91,8 +42,8 @@ def cell(b: Builder, *options: Any) -> Value | list[Value]:
 def _lower(b: Builder, kind: Any, call: Call[Value]) -> list[Value]:
     if call.drops:
         raise b.refusal("it is in training mode", "Call model.eval() before quantizing")
-    stack = _layers(b, call)
-    formats = _fixed_point(b, kind, call, stack) or Formats()
+    stack = layers_of(b, call)
+    formats = fixed_point(b, kind, call, stack) or Formats()
     network = _Network(b, kind, formats)
     order = (1, 0, 2) if call.batch_first else (0, 1, 2)
     sequences, source = [b.transpose(formats.input.write(call.input), order)], formats.input
@@ -122,9 +73,6 @@ def _lower(b: Builder, kind: Any, call: Call[Value]) -> list[Value]:
         end = b.reshape(_joined(b, [state[position] for state in states], 0), initial.shape)
         values.append((formats.hidden, formats.memory)[position].read(b, end))
     return values
-
-
-State = list[ir.Tensor]  # a layer's hidden state, and any memory
 
 
 @dataclass(frozen=True)
@@ -195,62 +143,3 @@ def _linear(b: Builder, x: Value, weight: Constant, bias: Constant | None) -> Va
 
 def _joined(b: Builder, parts: Sequence[ir.Tensor], axis: int) -> ir.Tensor:
     return b.add(ir.Concat(axis), *parts) if len(parts) > 1 else parts[0]
-
-
-def _layers(b: Builder, call: Call[Value]) -> list[Layer]:
-    constants = [each for each in call.parameters if isinstance(each, Constant)]
-    if len(constants) < len(call.parameters):
-        raise b.refusal("its weights are computed at run time", "Make them parameters")
-    count = len(constants) // (call.layers * call.directions)
-    stack = []
-    for start in range(0, len(constants), count):
-        first, second, *rest = constants[start : start + count]
-        biases = (rest.pop(0), rest.pop(0)) if call.has_biases else (None, None)
-        stack.append(Layer(first, second, *biases, rest[0] if rest else None))
-    return stack
-
-
-def _fixed_point(b: Builder, kind: Any, call: Call[Value], stack: list[Layer]) -> Formats | None:
-    """Formats that no state can overflow, if the input and the weights are quantized."""
-    codes = small_integers(call.input)
-    weights = [each for each in call.parameters if len(each.shape) == 2]
-    if not codes or not all(isinstance(each, Constant) and each.encoding for each in weights):
-        return None
-    starts = [_bound(state) for state in call.states]
-    projections = [np.abs(x.projection.array).sum(1).max() for x in stack if x.projection]
-    reach = _observed(b, call) * RELU_HEADROOM if kind is RELU else max(projections, default=1.0)
-    hidden_bound = max(reach, starts[0])
-    # A step adds less than 1 to a cell state.
-    steps = call.input.shape[call.batch_first]
-    memory_bound = starts[-1] + steps if kind is LSTM else 2 * hidden_bound
-    if math.isinf(hidden_bound + memory_bound):
-        return None
-    hidden = Format.fixed(15 - math.ceil(math.log2(hidden_bound)), 16)
-    memory_bits = min(30 - math.ceil(math.log2(memory_bound)), TANH_BITS)
-    memory = Format.fixed(memory_bits, 31, CELL_GAIN if kind is LSTM else 1.0)
-    if kind is not RELU and min(hidden.bits, memory.bits - 12) < 0:
-        raise b.refusal(
-            f"its state may reach {max(hidden_bound, memory_bound):.0f}, which is too much",
-            "Give it a smaller initial state, or a shorter sequence in each call",
-        )
-    sums = Format.fixed(hidden.bits if kind is RELU else SUM_BITS, 30)
-    unprojected = Format.fixed(15, 16) if projections else hidden
-    return Formats(Format(grid=codes.grid), sums, hidden, unprojected, memory)
-
-
-def _bound(x: Value) -> float:
-    if isinstance(x, Constant):
-        return float(np.abs(x.array).max())
-    codes = x.exact()
-    return codes.grid.reach * codes.grid.scale if codes else math.inf
-
-
-def _observed(b: Builder, call: Call[Value]) -> float:
-    """The largest hidden state that calibration saw: the top of the grid that the output gets."""
-    quantize = torch.ops.quantized_decomposed.quantize_per_tensor.default
-    outputs = [user for user in b.node.users if user.args[1:] == (0,)] or [b.node]
-    for user in outputs[0].users:
-        if user.target is quantize and call.layers == 1:
-            _, scale, zero_point, _, high, *_ = arguments(user)
-            return max(high - zero_point, 1) * scale
-    return math.inf
