@@ -1,0 +1,96 @@
+"""Rewrites expressions into the types and ranges that TOSA's elementwise operators take."""
+
+from dataclasses import replace
+
+from quantport import ir
+from quantport.targets.tosa.rescaling import LEAST, MOST, gives, multiplied, takes, unit, unscaled
+from quantport.targets.tosa.rewriter import Ranges
+
+
+def fold_zero_point(expr: ir.Expr, _: Ranges) -> ir.Expr | None:
+    """int32(byte) - z = rescale(byte, z)."""
+    if expr.kind != "sub" or expr.dtype != ir.INT32:
+        return None
+    wide, amount = expr.args
+    if (wide.kind, amount.kind) != ("cast", "literal") or wide.args[0].dtype.itemsize > 1:
+        return None
+    low, high = ir.limits(wide.args[0].dtype)
+    if not low <= amount.detail <= high:
+        return None
+    return wide.args[0].rescale(unit(ir.INT32), amount.detail)
+
+
+def fold_narrowing(expr: ir.Expr, _: Ranges) -> ir.Expr | None:
+    """narrow(rescale(x)) = a rescale straight to the narrow type, which holds the result."""
+    if expr.kind != "cast" or expr.dtype.itemsize == 4 or expr.args[0].kind != "rescale":
+        return None
+    zero_point, rescale = expr.args[0].detail
+    least, most = ir.limits(expr.dtype)
+    if rescale.zero_point:
+        return None
+    low, high = (min(max(end, least), most) for end in (rescale.low, rescale.high))
+    narrow = replace(rescale, dtype=expr.dtype, low=low, high=high)
+    return expr.args[0].args[0].rescale(narrow, zero_point)
+
+
+def narrow_extreme(expr: ir.Expr, _: Ranges) -> ir.Expr | None:
+    """MINIMUM and MAXIMUM take no type below int32. Against a literal, they are a clamp."""
+    if expr.kind not in ("minimum", "maximum") or expr.dtype.itemsize == 4:
+        return None
+    x, bound = expr.args
+    if bound.kind != "literal":
+        wide = tuple(arg.cast(ir.INT32) for arg in expr.args)
+        return ir.Expr(expr.kind, ir.INT32, wide).cast(expr.dtype)
+    x = x if x.kind == "rescale" else x.rescale(unit(x.dtype))
+    zero_point, rescale = x.detail
+    pick = min if expr.kind == "minimum" else max
+    low, high = pick(rescale.low, bound.detail), pick(rescale.high, bound.detail)
+    return x.args[0].rescale(replace(rescale, low=low, high=high), zero_point)
+
+
+def unsigned_cast(expr: ir.Expr, _: Ranges) -> ir.Expr | None:
+    """Only RESCALE knows of unsigned bytes."""
+    if expr.kind != "cast":
+        return None
+    (x,) = expr.args
+    if x.dtype == ir.UINT8:
+        return x.rescale(unit(ir.INT16)).cast(expr.dtype)
+    return x.cast(ir.INT16).rescale(unit(ir.UINT8)) if expr.dtype == ir.UINT8 else None
+
+
+def unsigned_rescale(expr: ir.Expr, _: Ranges) -> ir.Expr | None:
+    """An unsigned byte goes to and from a signed int8 or int16 only, and is never clamped."""
+    if expr.kind != "rescale":
+        return None
+    (x,), (zero_point, rescale) = expr.args, expr.detail
+    if x.dtype == ir.UINT8 and rescale.dtype not in (ir.INT8, ir.INT16):
+        return x.rescale(unit(ir.INT8), 128).rescale(rescale, zero_point - 128)
+    if expr.dtype != ir.UINT8:
+        return None
+    if x.dtype != ir.INT32 and rescale.factor == 1 and (rescale.low, rescale.high) == (0, 255):
+        return None
+    moved = {name: getattr(rescale, name) - 128 for name in ("zero_point", "low", "high")}
+    signed = x.rescale(replace(rescale, dtype=ir.INT8, **moved), zero_point)
+    return signed.rescale(unit(ir.UINT8), -128)
+
+
+def oversized_rescale(expr: ir.Expr, ranges: Ranges) -> ir.Expr | None:
+    """What RESCALE leaves undefined is a product, a clamp and a sum."""
+    if expr.kind != "rescale":
+        return None
+    (x,), (zero_point, rescale) = expr.args, expr.detail
+    reach = max(abs(end - zero_point) for end in ranges[x])
+    if takes(rescale, reach) and (gives(rescale) or expr.dtype == ir.UINT8):
+        return None
+    x = x.cast(ir.INT32) - zero_point if zero_point else x.cast(ir.INT32)
+    if rescale.factor != 1:
+        product = multiplied(x, rescale, reach, lambda value: ir.literal(value.item(), ir.INT32))
+        return product.rescale(unscaled(rescale))
+    low, high = rescale.low - rescale.zero_point, rescale.high - rescale.zero_point
+    x = x.maximum(low) if low > LEAST else x
+    x = x.minimum(high) if high < MOST else x
+    return (x + rescale.zero_point if rescale.zero_point else x).cast(expr.dtype)
+
+
+SIMPLIFICATIONS = (fold_zero_point, fold_narrowing, narrow_extreme)
+EXPRESSION_RULES = (unsigned_cast, unsigned_rescale, oversized_rescale)

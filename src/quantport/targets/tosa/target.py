@@ -1,0 +1,67 @@
+"""Builds, runs and saves the TOSA form of a model."""
+
+import numpy as np
+
+from quantport import ir
+from quantport.errors import QuantportError
+from quantport.passes.rewriting import remove_dead_nodes
+from quantport.targets.integer import IntegerBuild
+from quantport.targets.interface import Costs, LayerCost, Request
+from quantport.targets.tosa.engine import REFERENCE_MODEL
+from quantport.targets.tosa.expression_rules import EXPRESSION_RULES, SIMPLIFICATIONS
+from quantport.targets.tosa.operator_rules import OPERATOR_RULES
+from quantport.targets.tosa.rewriter import (
+    ExpressionRule,
+    OperatorRules,
+    rewrite_expressions,
+    rewrite_operators,
+)
+from quantport.targets.tosa.translate import translate
+
+
+def legalize(
+    graph: ir.Graph, operator_rules: OperatorRules = OPERATOR_RULES, *further: ExpressionRule
+) -> ir.Graph:
+    """The same results from only what `translate` spells. An NPU has further rules."""
+    if graph.states:
+        readers = graph.readers()[graph.states[0].current]
+        layer = next((node.layer for node in readers), "")
+        raise QuantportError(
+            f"layer {layer!r}: it reads a buffer that forward writes, and a TOSA graph here keeps "
+            "nothing between calls. Pass the buffer as an input and return it as an output."
+        )
+    graph = remove_dead_nodes(rewrite_operators(graph, operator_rules))
+    graph = rewrite_expressions(graph, *SIMPLIFICATIONS)
+    graph = rewrite_expressions(graph, *EXPRESSION_RULES, *further)
+    ir.verify(graph)
+    return graph
+
+
+def execute(graph: ir.Graph, flatbuffer: bytes, inputs: list[np.ndarray]) -> list[np.ndarray]:
+    results = REFERENCE_MODEL.run(flatbuffer, inputs)
+    pairs = zip(results, graph.sinks, strict=True)
+    return [np.frombuffer(data, x.dtype).reshape(x.shape).copy() for data, x in pairs]
+
+
+class TosaBuild(IntegerBuild):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.legal = self.legalized()
+        self.tosa = translate(self.legal)
+
+    def legalized(self) -> ir.Graph:
+        return legalize(self.graph)
+
+    def execute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        given = dict(zip(self.graph.sources, inputs, strict=True))
+        return execute(self.legal, self.tosa.flatbuffer, [given[x] for x in self.legal.sources])
+
+    def reset(self) -> None:
+        """A model with state is refused, so there is nothing to restore."""
+
+    def files(self) -> dict[str, bytes]:
+        return {f"{self.name}.tosa": self.tosa.flatbuffer}
+
+    def costs(self, measure: bool) -> Costs:
+        layers = [LayerCost(n.layer, type(n.op).__name__.lower(), n.macs) for n in self.graph.nodes]
+        return Costs("MACs are counted from the IR. Size and speed need a device target.", layers)
