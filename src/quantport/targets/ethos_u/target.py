@@ -1,0 +1,83 @@
+"""Builds a model for an Ethos-U. The TOSA reference model runs the graph that Vela was given."""
+
+import math
+from dataclasses import replace
+
+from quantport import ir
+from quantport.errors import QuantportError
+from quantport.quiet import quiet_libraries
+from quantport.targets.ethos_u import expression_rules, operator_rules
+from quantport.targets.ethos_u.configuration import Configuration, configure, family
+from quantport.targets.ethos_u.firmware import c_files
+from quantport.targets.ethos_u.vela import Compiled, run_vela
+from quantport.targets.interface import Costs, LayerCost, Request
+from quantport.targets.tosa.operator_rules import QUANTIZE
+from quantport.targets.tosa.target import TosaBuild, legalize
+from quantport.targets.tosa.translate import Translation
+
+RULES = {
+    "u55": (operator_rules.U55_RULES, *expression_rules.U55_RULES),
+    "u65": (operator_rules.U55_RULES, *expression_rules.U55_RULES),
+    "u85": (operator_rules.U85_RULES, *expression_rules.U85_RULES),
+}
+
+
+def legalize_for(accelerator: str, graph: ir.Graph) -> ir.Graph:
+    """Also drops the inputs that nothing reads, as Vela would."""
+    legal = legalize(graph, *RULES[family(accelerator)])
+    for port in legal.outputs:
+        if port.tensor.dtype == ir.FLOAT32:
+            raise QuantportError(f"{port.name} is float, which no Ethos-U writes. {QUANTIZE}.")
+    read = {*legal.readers(), *legal.sinks}
+    return replace(legal, inputs=[port for port in legal.inputs if port.tensor in read])
+
+
+def compile_for(configuration: Configuration, legal: ir.Graph, tosa: Translation) -> Compiled:
+    compiled = run_vela(tosa, configuration)
+    buffers = (*compiled.inputs, *compiled.outputs)
+    sizes = [math.prod(buffer.shape) * buffer.element_size for buffer in buffers]
+    expected = [x.nbytes for x in legal.sources + legal.sinks]
+    if sizes != expected:
+        raise QuantportError(
+            f"Vela gave the inputs and outputs {sizes} bytes, where the model has {expected}. "
+            "Remove outputs that only repeat an input or another output."
+        )
+    return compiled
+
+
+class EthosUBuild(TosaBuild):
+    def __init__(self, request: Request) -> None:
+        self.configuration = configure(request.target, request.options)
+        super().__init__(request)
+        self.compiled = compile_for(self.configuration, self.legal, self.tosa)
+
+    def legalized(self) -> ir.Graph:
+        return legalize_for(self.configuration.accelerator, self.graph)
+
+    def files(self) -> dict[str, bytes]:
+        with quiet_libraries():
+            from quantport.targets.ethos_u import pte  # ExecuTorch takes seconds to import
+
+            program = pte.program(self.graph, self.legal, self.request.target, self.compiled)
+        return {
+            **super().files(),
+            **c_files(self.name, self.graph, self.legal, self.configuration, self.compiled),
+            f"{self.name}.pte": program,
+            f"{self.name}.vela.log": self.compiled.log,
+        }
+
+    def costs(self, measure: bool) -> Costs:
+        compiled, (accelerator, _, system, mode) = self.compiled, self.configuration
+        method = (
+            f"Vela's estimates for {accelerator}, system {system}, memory mode {mode}; nothing was "
+            "run on an NPU. Flash is the commands and the weights, and RAM is SRAM."
+        )
+        if compiled.scratch_size > compiled.sram:
+            method += f" The scratch buffer takes another {compiled.scratch_size} bytes of DRAM."
+        layers = [
+            LayerCost(op.layer, op.kind, op.macs, ram=op.sram, cycles=op.cycles)
+            for op in compiled.operations
+            if op.cycles  # the others were merged into these
+        ]
+        flash = len(compiled.commands) + len(compiled.weights)
+        return Costs(method, layers, flash, compiled.sram, cycles=compiled.cycles)
