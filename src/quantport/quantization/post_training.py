@@ -11,6 +11,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from quantport import samples
 from quantport.errors import QuantportError
+from quantport.origins import remember_origin
 from quantport.quantization import capture
 from quantport.quantization.exported import float_module, slots_of
 from quantport.quantization.graphs import first_operand, stored
@@ -61,7 +62,9 @@ def quantize(
     _calibrate(prepared, batches if has_ranges else islice(batches, 1))  # one shows the weights
     converted = convert_pt2e(prepared)
     # A new module takes only the tensors that the graph still reads.
-    return GraphModule(converted, converted.graph).eval().requires_grad_(False)
+    quantized = GraphModule(converted, converted.graph).eval().requires_grad_(False)
+    remember_origin(quantized, program)
+    return quantized
 
 
 @torch.no_grad()
