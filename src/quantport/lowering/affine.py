@@ -13,6 +13,10 @@ from quantport.lowering.values import Quantized, Value
 
 # The int32 sum keeps two bits spare, which TOSA's RESCALE asks of its input.
 SUM_BITS = 29
+# An NPU adds two tensors in one pass if the smaller factor is a number of these parts of the
+# larger one. For bytes it is a whole number, so that C needs no long multiply for the same result.
+PARTS = {ir.INT8: 2**19, ir.INT16: 2**14}
+LARGEST_NUDGE = 1 / 8  # of a step of the result, whatever the inputs
 
 
 class Term(NamedTuple):
@@ -52,10 +56,15 @@ class Affine(Value):
         steps = max(1.0, (reach + np.abs(offset).max()) / grid.scale)
         unit = grid.scale / 2 ** (SUM_BITS - math.ceil(math.log2(steps)))
 
+        # Starting with a positive term spares a negation.
+        terms = sorted(self.terms, key=lambda term: bool(np.all(term.factor < 0)))
+        pair = None if offset.any() else _paired(terms, unit, grid)
+        unit, factors = pair or (unit, [term.step / unit for term in terms])
+
         operands = Operands()
         total = None
-        for term in self.terms:
-            total = _accumulate(operands, total, term.source, term.step / unit)
+        for term, factor in zip(terms, factors, strict=True):
+            total = _accumulate(operands, total, term.source, factor)
         assert total is not None, "a sum of constants is folded before it gets here"
         if offset.any() or offset.size > 1:
             total += operands.constant(np.rint(offset / unit), ir.INT32)
@@ -69,6 +78,35 @@ class Affine(Value):
             steps = term.source.grid.steps(operands.read(term.source.tensor))
             total += steps.cast(ir.FLOAT32) * operands.constant(term.step, ir.FLOAT32)
         return self.b.reshape(operands.map(self.b, total), self.shape)
+
+
+def _paired(terms: list[Term], unit: float, grid: Grid) -> tuple[float, list[np.ndarray]] | None:
+    """A unit for the sum of two tensors, and their factors in it, that keep to `PARTS`."""
+    if len(terms) != 2 or any(term.step.size > 1 or not term.step.any() for term in terms):
+        return None
+    dtype, other = (term.source.grid.dtype for term in terms)
+    if dtype != other or dtype not in PARTS:
+        return None
+    steps = np.array([term.step.item() for term in terms])
+    if dtype == ir.INT16:
+        unit = np.abs(steps).max() / PARTS[dtype]
+        factors, error = steps / unit, 0.5
+    else:
+        unit /= 2  # whole factors need the precision, and the sum has a bit to spare
+        reaches = np.array([term.source.grid.reach for term in terms])
+        factors, error = _whole_factors(steps / unit, reaches)
+    return (unit, list(factors)) if error * unit <= LARGEST_NUDGE * grid.scale else None
+
+
+def _whole_factors(ideal: np.ndarray, reaches: np.ndarray) -> tuple[np.ndarray, float]:
+    """The nearest whole factors that keep to `PARTS`, and the most that they change the sum."""
+    sizes = np.abs(ideal)
+    larger = (round(sizes.max()) + np.arange(-2048, 2049)).clip(1)
+    least_part = larger // np.gcd(larger, PARTS[ir.INT8])
+    smaller = np.rint(sizes.min() / least_part) * least_part
+    options = np.stack([larger, smaller] if sizes[0] >= sizes[1] else [smaller, larger], axis=1)
+    errors = np.abs(options - sizes) @ reaches
+    return options[errors.argmin()] * np.sign(ideal), errors.min()
 
 
 def _accumulate(

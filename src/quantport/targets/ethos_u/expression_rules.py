@@ -28,22 +28,23 @@ def lookup_by_bytes(expr: ir.Expr, _: Ranges) -> ir.Expr | None:
     return total.cast(expr.dtype)
 
 
-def _widened(expr: ir.Expr) -> np.dtype | None:
-    """The type of the codes that `expr` brings to int32, if that is what it does."""
-    if expr.kind in ("cast", "rescale") and expr.args[0].dtype in FIXED_FACTOR:
-        return expr.args[0].dtype
-    return None
+def _codes(binary: ir.Expr) -> np.dtype:
+    return binary.args[0].args[0].dtype
+
+
+def _widens_like_codes(binary: ir.Expr) -> bool:
+    """Whether both arguments bring int8 codes to int32, or both int16 ones."""
+    if any(arg.kind not in ("cast", "rescale") for arg in binary.args):
+        return False
+    return _codes(binary) in FIXED_FACTOR and _codes(binary) == binary.args[1].args[0].dtype
 
 
 def widen_by_rescale(expr: ir.Expr, _: Ranges) -> ir.Expr | None:
     """Vela merges two RESCALEs into the operator that reads them, but no CAST."""
-    if expr.kind not in ("add", "sub", "mul") or all(arg.kind != "cast" for arg in expr.args):
+    if expr.kind not in ("add", "sub", "mul") or not _widens_like_codes(expr):
         return None
-    left, right = map(_widened, expr.args)
-    if left is None or right is None or left != right:
-        return None
-    args = (x.args[0].rescale(unit(ir.INT32)) if x.kind == "cast" else x for x in expr.args)
-    return replace(expr, args=tuple(args))
+    args = tuple(x.args[0].rescale(unit(ir.INT32)) if x.kind == "cast" else x for x in expr.args)
+    return None if args == expr.args else replace(expr, args=args)
 
 
 def _factor(rescale: ir.Rescale) -> Fraction:
@@ -58,46 +59,48 @@ def _with_factor(expr: ir.Expr, factor: Fraction) -> ir.Expr | None:
     return expr.args[0].rescale(rescale, zero_point) if _factor(rescale) == factor else None
 
 
+def _whole_factors(total: ir.Expr) -> list[int]:
+    """`[p, q]` if the expression is exactly `p * a + q * b` or their difference, of like codes."""
+    if total.kind not in ("add", "sub") or not _widens_like_codes(total):
+        return []
+    factors = []
+    for term in total.args:
+        rescale = term.detail[1] if term.kind == "rescale" else None
+        if rescale is None or (rescale.low, rescale.high) != ir.limits(ir.INT32):
+            return []
+        factor = _factor(rescale)
+        if factor.denominator > 1 or not 0 < factor <= 2**31 // 256 ** _codes(total).itemsize:
+            return []
+        factors.append(int(factor))
+    return factors
+
+
 def single_addition(expr: ir.Expr, _: Ranges) -> ir.Expr | None:
     """rescale(p * a + q * b, f) = rescale(k * p * a + k * q * b, f / k), for whole factors.
 
     On an Ethos-U55 that is one operation if both factors are 1, or the larger is the fixed one.
     """
-    total = expr.args[0] if expr.kind == "rescale" else expr
-    if total is expr or total.kind not in ("add", "sub") or expr.dtype == ir.INT32:
+    if expr.kind != "rescale" or not (factors := _whole_factors(total := expr.args[0])):
         return None
-    if any(term.kind != "rescale" for term in total.args):
+    gain = Fraction(1 if factors[0] == factors[1] else FIXED_FACTOR[_codes(total)], max(factors))
+    if gain == 1 or (gain * min(factors)).denominator > 1:
         return None
-    left, right = map(_widened, total.args)
-    factors = [_factor(term.detail[1]) for term in total.args]
-    if left is None or right is None or left != right or not all(factors):
-        return None
-    wanted = 1 if factors[0] == factors[1] else FIXED_FACTOR[left]
-    gain = wanted / max(factors)
-    if gain == 1 or not all(map(_is_whole, total.args)):
-        return None
-    terms = [
-        _with_factor(*pair) for pair in zip(total.args, (f * gain for f in factors), strict=True)
-    ]
-    if terms[0] and terms[1] and all(map(_is_whole, filter(None, terms))):
-        moved = replace(expr, args=(replace(total, args=(terms[0], terms[1])),))
-        if result := _with_factor(moved, _factor(expr.detail[1]) / gain):
-            return result
-    if max(factors) >= 2**15:
-        return None
-    # Vela 5.1 merges two small unequal factors too, but then programs only the smaller.
-    first, second = total.args
-    product = first.args[0].rescale(unit(ir.INT32), first.detail[0]) * int(factors[0])
-    return replace(expr, args=(replace(total, args=(product, second)),))
+    terms = map(_with_factor, total.args, (gain * factor for factor in factors))
+    moved = replace(expr, args=(replace(total, args=tuple(filter(None, terms))),))
+    return _with_factor(moved, _factor(expr.detail[1]) / gain)
 
 
-def _is_whole(term: ir.Expr) -> bool:
-    """Whether a rescale of codes neither rounds nor saturates."""
-    rescale = term.detail[1]
-    factor, room = _factor(rescale), 2 ** (31 - 8 * term.args[0].dtype.itemsize)
-    unclamped = (rescale.low, rescale.high) == ir.limits(ir.INT32)
-    return factor.denominator == 1 and factor <= room and unclamped
+def separate_product(expr: ir.Expr, _: Ranges) -> ir.Expr | None:
+    """Vela 5.1 also merges two small, unequal factors into an addition, but then selects the
+    hardware's mode for a fixed factor. A product of its own keeps one of them out."""
+    factors = _whole_factors(expr)
+    if len(set(factors)) < 2 or max(factors) >= 2**15 or max(factors) == FIXED_FACTOR[_codes(expr)]:
+        return None
+    first, second = expr.args
+    product = first.args[0].rescale(unit(ir.INT32), first.detail[0]) * factors[0]
+    return replace(expr, args=(product, second))
 
 
-U85_RULES = (lookup_by_bytes, widen_by_rescale)
-U55_RULES = (*U85_RULES, single_addition)
+# Each sweep goes over the whole expression before the next one starts.
+U85_SWEEPS = ((lookup_by_bytes, widen_by_rescale),)
+U55_SWEEPS = (*U85_SWEEPS, (single_addition,), (separate_product,))

@@ -1,5 +1,7 @@
 """Builds, runs and saves the TOSA form of a model."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from quantport import ir
@@ -20,7 +22,9 @@ from quantport.targets.tosa.translate import translate
 
 
 def legalize(
-    graph: ir.Graph, operator_rules: OperatorRules = OPERATOR_RULES, *further: ExpressionRule
+    graph: ir.Graph,
+    operator_rules: OperatorRules = OPERATOR_RULES,
+    *sweeps: Sequence[ExpressionRule],
 ) -> ir.Graph:
     """The same results from only what `translate` spells. An NPU has further rules."""
     if graph.states:
@@ -32,7 +36,8 @@ def legalize(
         )
     graph = remove_dead_nodes(rewrite_operators(graph, operator_rules))
     graph = rewrite_expressions(graph, *SIMPLIFICATIONS)
-    graph = rewrite_expressions(graph, *EXPRESSION_RULES, *further)
+    for further in sweeps or [()]:
+        graph = rewrite_expressions(graph, *EXPRESSION_RULES, *further)
     ir.verify(graph)
     return graph
 
