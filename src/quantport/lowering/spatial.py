@@ -1,12 +1,9 @@
 """Between PyTorch's channels-first images and signals, and the IR's NHWC."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 from quantport import ir
 from quantport.lowering.builder import Builder
-
-T = TypeVar("T")
 
 
 def to_nhwc(b: Builder, x: ir.Tensor, dims: int) -> ir.Tensor:
@@ -20,8 +17,8 @@ def from_nhwc(b: Builder, x: ir.Tensor) -> ir.Tensor:
     return b.reshape(b.transpose(x, (0, 3, 1, 2)), b.shape)
 
 
-def pair(values: Sequence[T] | T, dims: int, neutral: T) -> tuple[T, T]:
+def pair(values: Sequence[int] | int, dims: int, neutral: int) -> tuple[int, int]:
     """An option for each of `dims` axes, or one for all, as (height, width)."""
-    each = list(values) if isinstance(values, list | tuple) else [values]
+    each = [values] if isinstance(values, int) else list(values)
     height, width = [neutral] * (2 - dims) + each * (dims // len(each))
     return height, width

@@ -73,7 +73,7 @@ def lower(program: Program) -> Lowered:
 
 def _lower_call(b: Builder, values: dict[fx.Node, Any]) -> Any:
     if b.node.target is operator.getitem:
-        results, index = fx.map_arg(b.node.args, values.__getitem__)
+        results, index = fx.map_arg(arguments(b.node), values.__getitem__)
         if index >= len(results):
             raise b.refusal(f"result {index} is not supported", "Use the first result only")
         return results[index]

@@ -1,5 +1,6 @@
 """Operators that pick elements: by a fixed pattern, or by indices known only at run time."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,7 +68,7 @@ def fixed_pattern(b: Builder, x: Value, *options: Any) -> Value:
         isinstance(v, Value) and not isinstance(v, Constant) for v in pytree.tree_leaves(options)
     ):
         raise b.refusal("it has indices that are computed at run time", "Index along one axis")
-    positions = torch.arange(np.prod(x.shape), dtype=torch.float64).reshape(x.shape)
+    positions = torch.arange(math.prod(x.shape), dtype=torch.float64).reshape(x.shape)
     origins = b.call(positions, *pytree.tree_map_only(Constant, lambda c: c.data, options))
     return moved(b, x, lambda tensor: rearranged(b, tensor, origins.long().numpy()))
 
@@ -75,7 +76,7 @@ def fixed_pattern(b: Builder, x: Value, *options: Any) -> Value:
 @rule(aten.index_select.default)
 def index_select(b: Builder, x: Value, axis: int, indices: Value) -> Value:
     def pick(tensor: ir.Tensor) -> ir.Tensor:
-        vector = b.reshape(indices.quantize(INDEX), (int(np.prod(indices.shape)),))
+        vector = b.reshape(indices.quantize(INDEX), (math.prod(indices.shape),))
         return b.add(ir.Gather(axis % tensor.rank), tensor, vector)
 
     picked = moved(b, x, lambda tensor: b.reshape(pick(tensor), b.shape))

@@ -1,6 +1,7 @@
 """Max and average pooling, fixed and adaptive."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,9 @@ def _window(
 ) -> ir.Window:
     """Pads the far edges as much as the last window needs, which covers `ceil_mode`."""
     dims = _dims(b)
-    window = ir.Window(*(pair(option, dims, 1) for option in (kernel, stride or kernel, dilation)))
+    window = ir.Window(
+        pair(kernel, dims, 1), pair(stride or kernel, dims, 1), pair(dilation, dims, 1)
+    )
     axes = zip(
         _sizes(b, x.shape),
         _sizes(b, b.shape),
@@ -44,7 +47,7 @@ def _window(
         (before, max(0, (outputs - 1) * step + span - size - before))
         for size, outputs, before, step, span in axes
     )
-    return ir.Window(window.kernel, window.stride, window.dilation, (rows, columns))
+    return replace(window, padding=(rows, columns))
 
 
 @rule(aten.max_pool1d, aten.max_pool2d)

@@ -48,7 +48,7 @@ def resize(b: Builder, x: Value, *options: Any) -> Value:
 
     *earlier, last = axes
     for axis in earlier:  # 16 bits between the axes, so that rounding twice costs nothing
-        gain = sum(np.abs(weights) for _, weights in axes[axis]).max()
+        gain = np.abs([weights for _, weights in axes[axis]]).sum(axis=0).max()
         grid = Grid.spanning(-32767, 32767, codes.grid.scale * codes.grid.reach * gain / 32767)
         codes = Quantized(b, along(codes, axis).quantize(grid), grid)
     return along(codes, last)
