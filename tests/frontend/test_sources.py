@@ -1,4 +1,4 @@
-"""`compile` takes graphs from other quantizers, programs and files, and refuses bad ones clearly."""
+"""`compile` takes graphs from other quantizers, programs and files, and refuses bad ones."""
 
 import zipfile
 
@@ -27,7 +27,9 @@ def arm():
 
 
 def quantized_by(quantizer, model, samples):
-    prepared = prepare_pt2e(torch.export.export(model, samples[0]).module(), quantizer)
+    prepared = prepare_pt2e(
+        torch.export.export(model, samples[0]).module(check_guards=False), quantizer
+    )
     for sample in samples:
         prepared(*sample)
     return convert_pt2e(prepared)
@@ -133,7 +135,7 @@ def test_a_pickle_in_a_file_is_not_run(saved, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"target": "cortex-m5"}, "Did you mean 'cortex-m55'"),
+        ({"target": "Cortex_M4"}, "Did you mean 'cortex-m4'"),
         ({"name": "my model"}, "cannot prefix C symbols"),
         ({"speed": 3}, "no option 'speed'"),
         ({"example_inputs": None}, "no example inputs"),

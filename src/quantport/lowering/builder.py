@@ -60,7 +60,11 @@ class Builder:
 
     def map(self, body: Body, *inputs: ir.Tensor) -> ir.Tensor:
         """`body` of each element of the inputs, which broadcast as in PyTorch."""
-        return self.add(ir.Map(_trace(body, inputs)), *self._aligned(inputs))
+        aligned, operands = self._aligned(inputs), Operands()
+        if all(x.data is not None for x in aligned):
+            return self.add(ir.Map(_trace(body, inputs)), *aligned)
+        elements = [operands.read(x) for x in aligned]
+        return self.add(ir.Map(body(*elements)), *operands.tensors)
 
     def reduce(
         self,
@@ -86,17 +90,19 @@ class Operands:
         self.tensors: list[ir.Tensor] = []
 
     def read(self, x: ir.Tensor) -> ir.Expr:
+        if x.data is not None and x.size == 1:
+            return ir.literal(x.data.item(), x.dtype)
         if x not in self.tensors:
             self.tensors.append(x)
         return ir.operand(self.tensors.index(x), x.dtype)
 
     def constant(self, data: np.ndarray, dtype: np.dtype) -> ir.Expr:
-        if data.size == 1:
-            return ir.literal(data.item(), dtype)
-        return self.read(ir.Tensor.constant(data.astype(dtype)))
+        return self.read(ir.Tensor.constant(np.asarray(data).astype(dtype)))
 
     def map(self, b: Builder, body: ir.Expr) -> ir.Tensor:
-        return b.map(lambda *_: body, *self.tensors)
+        if not self.tensors:
+            return ir.Tensor.constant(body.evaluate([]))
+        return b.map(lambda *elements: body.substitute(elements), *self.tensors)
 
 
 def _trace(body: Body, inputs: Sequence[ir.Tensor]) -> ir.Expr:

@@ -31,7 +31,8 @@ def positive(x: ir.Expr) -> ir.Expr:
 
 
 def where(condition: ir.Expr, yes: ir.Expr, no: ir.Expr) -> ir.Expr:
-    return select(condition.cast(ir.INT32), yes, no)
+    """By a result of `positive`."""
+    return select(condition.bitcast() >> 29, yes, no)
 
 
 def sign(x: ir.Expr) -> ir.Expr:
@@ -40,7 +41,7 @@ def sign(x: ir.Expr) -> ir.Expr:
 
 def nearest(x: ir.Expr) -> ir.Expr:
     small = x.maximum(-WHOLE).minimum(WHOLE)
-    return where(positive(WHOLE - magnitude(x)), small.cast(ir.INT32).cast(ir.FLOAT32), x)
+    return (x - small) + small.cast(ir.INT32).cast(ir.FLOAT32)
 
 
 def floor(x: ir.Expr) -> ir.Expr:
@@ -49,7 +50,9 @@ def floor(x: ir.Expr) -> ir.Expr:
 
 
 def truncate(x: ir.Expr) -> ir.Expr:
-    return sign(x) * floor(magnitude(x))
+    whole = nearest(x)
+    too_far = (magnitude(x) - magnitude(whole)).bitcast() >> 31  # -1 if it was rounded outwards
+    return whole + (too_far * ((x.bitcast() >> 31) * 2 + 1)).cast(ir.FLOAT32)
 
 
 def exp(x: ir.Expr) -> ir.Expr:

@@ -70,4 +70,4 @@ class Grid:
         low, high = self.low - self.zero_point, min(self.high - self.zero_point, largest)
         real = real if self.scale == 1 else real * (1 / self.scale)
         steps = real.maximum(low).minimum(high).cast(ir.INT32)
-        return (steps + self.zero_point).cast(self.dtype)
+        return (steps + self.zero_point if self.zero_point else steps).cast(self.dtype)

@@ -83,6 +83,10 @@ def fuse_elementwise(node: ir.Node, context: Context) -> ir.Node | None:
         if source is None or x.shape != node.output.shape:
             continue
         op = source.op
+        if isinstance(op, ir.Reshape) and len(node.inputs) == 1:  # to meet what lies before it
+            return replace(
+                node, op=op, inputs=(context.add(node.op, source.inputs[0], node.layer),)
+            )
         if isinstance(op, ir.Map) and len(op.body.walk() + node.op.body.walk()) <= LARGEST_BODY:
             inputs = tuple(dict.fromkeys(y for y in source.inputs + node.inputs if y is not x))
             reads = {y: ir.operand(index, y.dtype) for index, y in enumerate(inputs)}

@@ -8,12 +8,14 @@ from functools import wraps
 from quantport import ir
 
 Pass = Callable[[ir.Graph], ir.Graph]
+Rule = Callable[[ir.Node, "Context"], ir.Node | None]
 
 
 class Context:
     """The rewritten graph, up to the node in hand."""
 
-    def __init__(self, graph: ir.Graph) -> None:
+    def __init__(self, graph: ir.Graph, rule: Rule) -> None:
+        self.rule = rule
         self.graph = replace(graph, nodes=[])
         self.producers: dict[ir.Tensor, ir.Node] = {}
         self.reads = Counter([*graph.sinks, *(x for node in graph.nodes for x in node.inputs)])
@@ -23,22 +25,25 @@ class Context:
         return self.producers.get(x) if self.reads[x] <= 1 else None
 
     def add(self, op: ir.Op, x: ir.Tensor, layer: str) -> ir.Tensor:
-        node = self.graph.add(op, x, layer=layer)
-        self.producers[node.output] = node
-        return node.output
+        result = ir.Tensor(*op.result_types([x])[0])
+        self.append(ir.Node(op, (x,), (result,), layer))
+        return result
+
+    def append(self, node: ir.Node) -> None:
+        while better := self.rule(node, self):
+            node = better
+        self.graph.nodes.append(node)
+        self.producers.update(dict.fromkeys(node.outputs, node))
 
 
-def rewrite(rule: Callable[[ir.Node, Context], ir.Node | None]) -> Pass:
+def rewrite(rule: Rule) -> Pass:
     """Makes a pass of a rule, which may return another node that writes the same tensors."""
 
     @wraps(rule)
     def run(graph: ir.Graph) -> ir.Graph:
-        context = Context(graph)
+        context = Context(graph, rule)
         for node in graph.nodes:
-            while better := rule(node, context):
-                node = better
-            context.graph.nodes.append(node)
-            context.producers.update(dict.fromkeys(node.outputs, node))
+            context.append(node)
         return context.graph
 
     return run

@@ -91,4 +91,4 @@ def in_float(b: Builder, *arguments: Any) -> Value:
     function = FUNCTIONS.get(target) or FUNCTIONS[target.overloadpacket]
     operands = Operands()
     body = function(*(operands.read(x.floats()) if isinstance(x, Value) else x for x in arguments))
-    return Floats(b, operands.map(b, body))
+    return Floats(b, b.reshape(operands.map(b, body), b.shape))
