@@ -14,6 +14,7 @@ from quantport.errors import QuantportError
 from quantport.frontend.archive import load
 from quantport.frontend.dialects import in_canonical_operators, is_canonical
 from quantport.ops import NAMESPACES, register_kernels
+from quantport.recurrence import quick_tracing
 
 Source = nn.Module | ExportedProgram | str | os.PathLike[str]
 
@@ -49,7 +50,7 @@ def capture(source: Source, example_inputs: Any = None, dynamic_shapes: Any = No
         )
     args, kwargs = pytree.tree_map(lambda x: x.detach().contiguous().clone(), (args, kwargs))
     register_kernels()
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), quick_tracing():
         warnings.simplefilter("ignore")  # about PyTorch's own internals
         try:
             original = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)

@@ -85,6 +85,8 @@ def input_port(entry: Entry, example: torch.Tensor, feed: Builder) -> ir.Port:
 
 
 def state(entry: Entry, initial: Constant, written: Value) -> ir.State:
+    if not entry.asked and (codes := written.exact()):  # nothing reads it, so any grid will do
+        entry.quantize(codes.grid)
     stored = entry.settle()
     if isinstance(stored, Quantized):
         first, following = (x.quantize(stored.grid.widened) for x in (initial, written))

@@ -17,9 +17,11 @@ from quantport.frontend import Program, arguments
 from quantport.lowering import boundary
 from quantport.lowering.builder import Builder
 from quantport.lowering.constants import fold, is_constant
+from quantport.lowering.counting import count
 from quantport.lowering.curve import is_pointwise, trace_curve
 from quantport.lowering.registry import RULES
 from quantport.lowering.values import Constant, Quantized
+from quantport.recurrence import quick_tracing
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ def _lower_call(b: Builder, values: dict[fx.Node, Any]) -> Any:
     _require_static(b)
     if is_constant(b, values):
         return fold(b, values)
+    if whole := count(b, values):
+        return whole
     if curve := trace_curve(b, values):
         return curve
     if b.node.target in RULES:
@@ -129,6 +133,6 @@ def _decompose(exported: ExportedProgram) -> ExportedProgram:
     if not any(lacks_rule(node.target) for node in _live_calls(exported.graph)):
         return exported
     table = torch.export.default_decompositions().materialize()
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), quick_tracing():
         warnings.simplefilter("ignore")  # about PyTorch's own internals
         return exported.run_decompositions({op: f for op, f in table.items() if lacks_rule(op)})
