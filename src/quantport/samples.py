@@ -25,6 +25,7 @@ class Item:
     origin: str  # what an error calls it
     values: Sequence[Any]
     stacked: bool = False  # a whole data set, not a batch of a size that the user chose
+    labels: Any = None
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def items(
             return
         samples = _read(path)
     if _is_whole_set(samples, required):
-        yield Item(what, _values(samples, names, required, what), stacked=True)
+        yield _item(samples, names, required, what, stacked=True)
         return
     if not (isinstance(samples, Iterable) or hasattr(samples, "__getitem__")):
         raise QuantportError(
@@ -74,8 +75,7 @@ def items(
         )
     index = -1
     for index, sample in enumerate(samples):
-        origin = f"{what}, item {index}"
-        yield Item(origin, _values(sample, names, required, origin))
+        yield _item(sample, names, required, f"{what}, item {index}", stacked=False)
     if index < 0:
         raise _empty(what)
 
@@ -154,6 +154,15 @@ def _is_whole_set(samples: Any, required: int) -> bool:
         labelled = len(samples) == 2 and _is_labels(samples[1]) and not _is_labels(samples[0])
         return required > 1 or labelled
     return _is_array(samples) or isinstance(samples, Mapping)
+
+
+def _item(sample: Any, names: Sequence[str], required: int, origin: str, stacked: bool) -> Item:
+    """Its labels follow the inputs; in a dict they are `labels`, or the only other entry."""
+    values = _values(sample, names, required, origin)
+    if not isinstance(sample, Mapping):
+        return Item(origin, values, stacked, next(iter(values[len(names) :]), None))
+    others = [x for x in sample.values() if not any(x is value for value in values)]
+    return Item(origin, values, stacked, others[0] if len(others) == 1 else sample.get("labels"))
 
 
 def _values(sample: Any, names: Sequence[str], required: int, origin: str) -> Sequence[Any]:

@@ -39,6 +39,12 @@ def sign(x: ir.Expr) -> ir.Expr:
     return (x * HUGE * HUGE).maximum(-1).minimum(1)
 
 
+def small_integer(x: ir.Expr, low: int, high: int) -> ir.Expr:
+    """The nearest int32 from `low` to `high`, both under 2**22 in size. Cheaper than a cast."""
+    carrier = 1.5 * WHOLE  # a sum with it rounds to a whole number, in its lowest bits
+    return (x.maximum(low).minimum(high) + carrier).bitcast() - constant(carrier).bitcast()
+
+
 def nearest(x: ir.Expr) -> ir.Expr:
     small = x.maximum(-WHOLE).minimum(WHOLE)
     return (x - small) + small.cast(ir.INT32).cast(ir.FLOAT32)

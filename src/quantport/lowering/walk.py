@@ -20,7 +20,7 @@ from quantport.lowering.constants import fold, is_constant
 from quantport.lowering.counting import count
 from quantport.lowering.curve import is_pointwise, trace_curve
 from quantport.lowering.registry import RULES
-from quantport.lowering.values import Constant, Quantized
+from quantport.lowering.values import Constant, Floats, Quantized
 from quantport.recurrence import quick_tracing
 
 
@@ -29,6 +29,7 @@ class Lowered:
     graph: ir.Graph  # before any pass: each tensor is in PyTorch's logical order
     exported: ExportedProgram  # the graph that was walked
     codes: dict[fx.Node, Quantized]  # where the IR holds the result of each `quantize` in it
+    floats: dict[fx.Node, ir.Tensor]  # and each result that it computes in float
 
 
 def lower(program: Program) -> Lowered:
@@ -70,7 +71,9 @@ def lower(program: Program) -> Lowered:
 
     quantize = torch.ops.quantized_decomposed.quantize_per_tensor
     calls = (n for n in values if getattr(n.target, "overloadpacket", None) is quantize)
-    return Lowered(graph, exported, {n: values[n] for n in calls if type(values[n]) is Quantized})
+    codes = {n: values[n] for n in calls if type(values[n]) is Quantized}
+    floats = {n: value.tensor for n, value in values.items() if type(value) is Floats}
+    return Lowered(graph, exported, codes, floats)
 
 
 def _lower_call(b: Builder, values: dict[fx.Node, Any]) -> Any:

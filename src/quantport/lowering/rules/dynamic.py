@@ -8,6 +8,7 @@ import torch
 
 from quantport import ir
 from quantport.lowering.builder import Builder, Operands
+from quantport.lowering.floats import small_integer
 from quantport.lowering.grid import Grid
 from quantport.lowering.registry import rule
 from quantport.lowering.values import Floats, Quantized, Value
@@ -54,15 +55,24 @@ class Tokens(Value):
         return Floats(b, operands.map(b, total + operands.read(bias.floats()) if bias else total))
 
 
+def _codes(b: Builder, low: int, high: int) -> Grid:
+    codes = Grid.spanning(low, high)
+    if codes.dtype != ir.INT8:
+        raise b.refusal("its codes are wider than a byte", "Quantize tokens to 8 bits")
+    return codes
+
+
 @rule(decomposed.quantize_per_token.default)
 def quantize(
     b: Builder, x: Value, scales: Value, zeros: Value, low: int, high: int, _: Any
 ) -> Value:
-    codes = Grid.spanning(low, high)
+    codes = _codes(b, low, high)
     inverses = b.map(lambda scale: ir.literal(1, ir.FLOAT32) / scale, scales.floats())
 
     def body(real: ir.Expr, inverse: ir.Expr, zero: ir.Expr) -> ir.Expr:
-        return codes.from_float(real * inverse + zero)
+        return (small_integer(real * inverse + zero, low, high) + codes.zero_point).cast(
+            codes.dtype
+        )
 
     return Quantized(b, b.map(body, x.floats(), inverses, zeros.floats()), codes)
 
@@ -71,11 +81,9 @@ def quantize(
 def dequantize(
     b: Builder, x: Value, scales: Value, zeros: Value, low: int, high: int, *_: Any
 ) -> Value:
-    codes = Grid.spanning(low, high)
-    if codes.dtype != ir.INT8:
-        raise b.refusal("its codes are wider than a byte", "Quantize tokens to 8 bits")
+    codes = _codes(b, low, high)
 
     def body(code: ir.Expr, zero: ir.Expr) -> ir.Expr:
-        return (codes.steps(code) - zero.maximum(low).minimum(high).cast(ir.INT32)).cast(ir.INT16)
+        return (codes.steps(code) - small_integer(zero, low, high)).cast(ir.INT16)
 
     return Tokens(b, b.map(body, x.quantize(codes), zeros.floats()), scales.floats())
