@@ -73,7 +73,8 @@ class Layers:
     def conv(self, x, outputs, window=None, groups=1, *, dtype=None, weights=(-127, 127), **how):
         """A convolution of `x`, whose results mostly fall inside `dtype`.
 
-        `how` may hold `gain` (on the factor), `bias` (its bound), `clamp` and `rescaled=False`.
+        `how` may hold `gain` (on the factor), `bias` (its bound), `zero_point`, `clamp`,
+        `per_tensor` and `rescaled=False`.
         """
         window, dtype = window or ir.Window(), dtype or x.dtype
         shape = (outputs, *window.kernel, x.shape[3] // groups)
@@ -85,11 +86,13 @@ class Layers:
         limit = int(how.get("bias", typical))
         bias = self.random.integers(-limit, limit + 1, outputs)
         factor = ir.limits(dtype)[1] / max(typical, limit) * self.random.uniform(0.1, 0.5, outputs)
+        factor = np.full(outputs, factor[0]) if how.get("per_tensor") else factor
+        zero_point = how.get("zero_point", self.zero_point(x.dtype))
         rescale = self.rescale(
             factor * how.get("gain", 1), dtype, wide=x.dtype == ir.INT16, clamp=how.get("clamp")
         )
         rescale = rescale if how.get("rescaled", True) else None
-        return self.add(ir.Conv(weight, bias, window, groups, self.zero_point(x.dtype), rescale), x)
+        return self.add(ir.Conv(weight, bias, window, groups, zero_point, rescale), x)
 
     def draw(self):
         return [self.values(x.shape, x.dtype, self.ranges[x]) for x in self.ranges]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from quantport import ir
-from quantport.ir import INT8, INT16, UINT8
+from quantport.ir import INT8, INT16, INT32, UINT8
 from support.c_graphs import Layers, check, kernels, sanitized, strict
 
 HOST, M4 = sanitized(optimization="-O0"), strict("cortex-m4")
@@ -22,6 +22,11 @@ def variety(net):
         {"dtype": net.pick(INT8, UINT8, INT16), "clamp": net.pick(True, False), "gain": 0.2},
         {"gain": net.pick(1e-4, 1e-7, 300)},
         {"rescaled": False},
+        {"dtype": INT32, "gain": 0.1},
+        {"per_tensor": True},
+        {"weights": (-8, 7), "gain": 0.3, "bias": net.pick(100, 2**29)},
+        {"weights": net.pick((-8, 7), (-127, 127)), "bias": 0, "zero_point": 0, "rescaled": False},
+        {"bias": 0, "zero_point": 0},
     )
 
 
@@ -53,7 +58,7 @@ def test_depthwise(seed):
 
 def test_dense_layers():
     net = Layers()
-    for outputs in range(1, 20):
+    for outputs in [*range(1, 20)] * 2:
         x = net.input((1, 1, 1, net.pick(1, 3, 4, 7, 16, 33, 130)), net.pick(INT8, INT8, INT16))
         net.output(net.conv(x, outputs, **variety(net)))
     net.output(net.conv(net.constant((1, 1, 1, 5), INT8), 3))
@@ -84,6 +89,18 @@ def test_strides_beyond_the_reach_of_an_offset():
     net.output(net.conv(net.input((1, 2, 3, 1500)), 1500, ir.Window((2, 2)), 1500))
     net.output(net.conv(net.input((1, 2, 2200, 2)), 2, ir.Window((2, 2), (1, 3)), 2))
     check(net, "cortex-m4", M4, calls=1)
+
+
+def test_matrix_products():
+    net = Layers()
+    for columns in range(1, 12):
+        dtype, rows, depth = net.pick(INT8, INT8, INT16), net.between(2, 7), net.pick(1, 2, 9, 32)
+        a, b = net.input((2, rows, depth), dtype), net.input((2, depth, columns), dtype)
+        factor = net.pick(0.2 / ir.limits(dtype)[1], 0.7)
+        rescale = net.rescale(factor, dtype, wide=dtype == INT16)
+        rescale = net.pick(rescale, rescale, None) if dtype == INT8 else rescale
+        net.case(ir.MatMul((net.zero_point(dtype), net.zero_point(dtype)), rescale), a, b)
+    check(net, "cortex-m4", HOST, M4)
 
 
 def test_pools():

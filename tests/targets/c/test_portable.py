@@ -20,6 +20,10 @@ def test_convolutions(dtype):
         window = net.pick(ir.Window(), *(net.window(*x.shape[1:3]) for _ in range(4)))
         how = net.pick({}, {"clamp": True}, {"gain": 300}, {"rescaled": False}, {"dtype": INT16})
         net.output(net.conv(x, groups * net.between(1, 3), window, groups, **how))
+    for pixels, depth in (1, 1), (1, 7), (3, 4), (3, 5):
+        x = net.input((1, pixels, 1, depth), dtype)
+        window = ir.Window((pixels, 1), padding=((pixels - 1, 0), (0, 0)))
+        net.output(net.conv(x, 3, window, weights=(-8, 7), bias=50 * (depth % 2), zero_point=0))
     net.output(net.conv(net.input((1, 1, 1, 600), dtype), 3, weights=(100, 127)))
     net.output(net.conv(net.input((1, 1, 2, 600), dtype), 3, weights=(100, 127)))
     check(net, "c", HOST, M0 if dtype != FLOAT32 else M4)

@@ -162,6 +162,16 @@ def test_a_name_must_be_an_identifier(name):
         generate(small_network().graph, name, "c")
 
 
+@pytest.mark.parametrize("target", ["c", "cortex-m4"])
+@pytest.mark.parametrize("pixels", [1, 4])
+def test_4_bit_weights_take_half_a_byte_and_a_zero_bias_none(target, pixels):
+    net = Layers()
+    x = net.input((1, 1, pixels, 64))
+    net.output(net.conv(x, 32, weights=(-8, 7), bias=0, zero_point=0, rescaled=False))
+    (step,) = generate(net.graph, "net", target).program.steps
+    assert step.flash == 64 * 32 // 2
+
+
 def test_a_tiny_model_fits_2_kb():
     net = Layers()
     one, step = np.array(1 << 22), np.array(2)

@@ -25,6 +25,13 @@ class Epilogue:
         dtype = node.inputs[0].dtype
         return cls.of(node, 0 if dtype == ir.FLOAT32 else op.bound(dtype))
 
+    @classmethod
+    def of_matmul(cls, node: ir.Node) -> "Epilogue":
+        a = node.inputs[0]
+        if a.dtype == ir.INT16:
+            return cls.of(node, 2**30 * a.shape[2])
+        return cls.of(node, min(255**2 * a.shape[2], 2**31 - 1))
+
     @property
     def accumulator(self) -> np.dtype:
         if self.dtype == ir.FLOAT32:

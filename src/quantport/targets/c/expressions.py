@@ -22,7 +22,11 @@ class Printer:
         self.order = body.walk()
         self.uses = Counter(arg for expr in self.order for arg in expr.args)
         reads = [expr for expr in self.order if isinstance(expr.detail, np.ndarray)]
-        self.tables = {expr: f"table{index}" for index, expr in enumerate(reads)}
+        names: dict[tuple[np.dtype, bytes], str] = {}
+        self.tables = {
+            expr: names.setdefault((expr.dtype, expr.detail.tobytes()), f"table{len(names)}")
+            for expr in reads
+        }
 
     @property
     def constants(self) -> dict[str, np.ndarray]:

@@ -12,6 +12,7 @@ from quantport.targets.c.kernel import Code, InstructionSet, names
 from quantport.targets.c.loops import View, copy
 from quantport.targets.c.syntax import block, ctype, quoted
 from quantport.targets.c.unit import Unit
+from quantport.targets.c.windows import lying
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Program:
     def _code(self, node: ir.Node) -> Code:
         if isinstance(node.op, ir.Scan):
             return self._scan(node.op, node)
-        return self.instructions.code(node, self.unit)
+        return self.instructions.code(lying(node), self.unit)
 
     def _step(self, node: ir.Node, code: Code) -> Step:
         flash = sum(data.nbytes for data in code.constants.values()) + self.inner_flash.get(node, 0)

@@ -1,7 +1,7 @@
 """The geometry of a node that slides a window over an NHWC tensor."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
@@ -107,3 +107,17 @@ class Geometry:
             Overlap(0, -math.inf, int(ahead.min(initial=0))),
             Overlap(0, int(behind.max(initial=1)), math.inf),
         ]
+
+
+def lying(node: ir.Node) -> ir.Node:
+    """A convolution down a single column is the same along a row, which kernels are made for."""
+    op = node.op
+    if not isinstance(op, ir.Conv) or node.inputs[0].shape[2] > 1 or any(op.window.padding[1]):
+        return node
+    window = ir.Window(*(pair[::-1] for pair in astuple(op.window)))
+    x, y = (
+        ir.Tensor((t.shape[0], 1, *t.shape[1::2]), t.dtype) for t in (*node.inputs, node.output)
+    )
+    return ir.Node(
+        replace(op, weight=op.weight.swapaxes(1, 2), window=window), (x,), (y,), node.layer
+    )

@@ -1,13 +1,14 @@
 """Kernels for the DSP extension of Cortex-M4, M7 and M33, which multiplies int16 pairs at once."""
 
 from quantport import ir
-from quantport.targets.c.dsp import conv, depthwise, pool
+from quantport.targets.c.dsp import conv, depthwise, matmul, pool
 from quantport.targets.c.kernel import InstructionSet
 from quantport.targets.c.portable import PORTABLE
 
 DSP = InstructionSet(
     {
         ir.Conv: [depthwise.depthwise, conv.dense, conv.patch_conv],
+        ir.MatMul: [matmul.matmul],
         ir.Pool: [pool.max_pool],
     },
     libraries=["dsp/instructions.c"],

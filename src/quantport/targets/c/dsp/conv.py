@@ -6,98 +6,116 @@ import numpy as np
 
 from quantport import ir
 from quantport.targets.c.dsp.finish import Finish
-from quantport.targets.c.dsp.product import Product, Sums, Tile, best_tiles
+from quantport.targets.c.dsp.multiplication import Multiplication
+from quantport.targets.c.dsp.packing import BYTES, NIBBLES, STACKED
+from quantport.targets.c.dsp.product import Product
 from quantport.targets.c.epilogue import Epilogue, folded_bias
 from quantport.targets.c.kernel import Code
 from quantport.targets.c.patches import Patches
-from quantport.targets.c.syntax import render
+from quantport.targets.c.syntax import ctype, render
 from quantport.targets.c.unit import Unit
+from quantport.targets.c.weights import is_4_bit
+
+_WORTH_A_LAST_BIAS = 16  # taps, from which stacking saves more than that addition costs
 
 
 def dense(op: ir.Conv, node: ir.Node, unit: Unit) -> Code | None:
     """One row, which is multiplied where it lies."""
-    x, epilogue = node.inputs[0], Epilogue.of_conv(op, node)
-    finish = Finish.of(epilogue)
-    if not finish or op.weight.shape != (node.output.size, 1, 1, x.size):
+    x, result = node.inputs[0], node.output
+    one_row = op.weight.shape == (result.size, 1, 1, x.size)
+    if x.dtype == ir.FLOAT32 or not one_row or op.window.padding != ir.Window().padding:
         return None
-    if op.window.padding != ir.Window().padding:
+    product = replace(_product(op, node), narrow=x.dtype == ir.INT8)
+    weights = np.pad(op.weight[:, 0, 0], ((0, 0), (0, -x.size % product.taps)))
+    if weights.shape[1] * x.dtype.itemsize >= x.nbytes + 4:  # it would read past the input
         return None
-    weights = op.weight.reshape(len(op.weight), -1)
-    weights = np.pad(weights, ((0, 0), (0, -x.size % (4 // x.dtype.itemsize))))
-    narrow = x.dtype == ir.INT8
-    if narrow:
-        weights = weights[:, _widened_order(weights.shape[1])]
-    sums = _sums(op, node, epilogue)
-    product = Product(weights.shape[1], len(weights), 0, node.output.nbytes, sums, finish, narrow)
-    (tile,) = best_tiles(product, 1, 1)
-    body = f"{product.routine(tile).define(unit, 'product')}(input, weights, output, 1);"
-    return Code("dense", body, {"weights": _pack(op, epilogue, product, tile, weights)})
+    if product.narrow:
+        weights = weights[:, widened_order(weights.shape[1])]
+    product = replace(product, depth=weights.shape[1])
+    multiplication = Multiplication.of(product, Epilogue.of_conv(op, node), result.size, 1, 1)
+    body = [
+        "const int count = 1, group = 0;",
+        f"const {ctype(x.dtype)} *patches = input;",
+        f"{ctype(result.dtype)} *to = output;",
+        multiplication.statements(unit, "weights", 0),
+    ]
+    constants = _constants(op, multiplication, weights)
+    return Code("dense", "\n".join(body), constants, multiplication.pending)
 
 
 def patch_conv(op: ir.Conv, node: ir.Node, unit: Unit) -> Code | None:
-    x, result = node.inputs[0], node.output
+    x = node.inputs[0]
     if x.dtype == ir.FLOAT32:
         return None
-    epilogue = Epilogue.of_conv(op, node)
-    finish = Finish.of(epilogue)
-    patches = Patches.of(op, node, ir.INT16, alignment=2)
+    product = _product(op, node)
+    patches = Patches.of(op, node, ir.INT16, alignment=product.taps)
     g = patches.geometry
-
-    # Without a `Finish`, a strip's sums wait in the scratch for the epilogue in C.
-    pending = 0 if finish else patches.outputs * epilogue.accumulator.itemsize
-    output_pitch = pending or g.output_channels * result.dtype.itemsize
-    sums = _sums(op, node, epilogue)
-    product = Product(patches.depth, patches.outputs, 2 * patches.pitch, output_pitch, sums, finish)
-    tiles = best_tiles(product, g.batch * g.y.outputs * op.groups, g.x.outputs)
-    patches = patches.in_strips_of(tiles[0].pixels, pending)
-
-    by_words = patches.channels * x.dtype.itemsize % 4 == 0
-    order = _widened_order(patches.channels) if by_words and x.dtype == ir.INT8 else None
-    weights = _pack(op, epilogue, product, tiles[0], patches.matrix(order))
-    multiply = render(
-        "dsp/multiply.c.j2",
-        p=patches,
-        product=product,
-        epilogue=epilogue,
-        tile=tiles[0].pixels,
-        routines=[product.routine(tile).define(unit, "product") for tile in tiles],
-        words_per_group=len(weights) // op.groups,
+    multiplication = Multiplication.of(
+        replace(product, depth=patches.depth, pitch=2 * patches.pitch),
+        Epilogue.of_conv(op, node),
+        g.output_channels,
+        rows=g.batch * g.y.outputs * op.groups,
+        width=g.x.outputs,
     )
-    constants = {"weights": weights} | ({} if finish else epilogue.constants)
-    gather = render("dsp/gather.c.j2", p=patches, x=x) if by_words else None
+    patches = patches.in_strips_of(multiplication.tiles[0].pixels, multiplication.pending)
+    gather, order = gather_by_words(patches)
+    constants = _constants(op, multiplication, patches.matrix(order))
+    weights = f"weights + group * {constants['weights'].size // op.groups}"
+    multiply = multiplication.statements(unit, weights, patches.nbytes)
     code = patches.code("conv", multiply, constants, gather)
-    return replace(code, scratch=code.scratch + pending * patches.pixels)
+    return replace(code, scratch=code.scratch + multiplication.pending * patches.pixels)
 
 
-def _widened_order(count: int) -> np.ndarray:
+def gather_by_words(patches: Patches) -> tuple[str | None, np.ndarray | None]:
+    """The gather for channels that are whole words, and the order in which it leaves them."""
+    x = patches.geometry.input
+    if patches.channels * x.dtype.itemsize % 4:
+        return None, None
+    order = widened_order(patches.channels) if x.dtype == ir.INT8 else None
+    return render("dsp/gather.c.j2", p=patches, x=x), order
+
+
+def widened_order(count: int) -> np.ndarray:
     """SXTB16 takes the even bytes of a word, and then the odd ones."""
     return np.arange(count).reshape(-1, 4)[:, [0, 2, 1, 3]].ravel()
 
 
-def _sums(op: ir.Conv, node: ir.Node, epilogue: Epilogue) -> Sums:
+def _product(op: ir.Conv, node: ir.Node) -> Product:
+    """With the smallest and fastest packing whose sums cannot overflow, but no layout yet."""
+    epilogue, biases = Epilogue.of_conv(op, node), folded_bias(op)
+    finish, channels = Finish.of(epilogue), len(op.weight) // op.groups
+    plain = Product(0, channels, 0, 0, BYTES, "first" if biases.any() else None, finish)
     if epilogue.accumulator != ir.INT32:
-        return Sums.WIDE
-    finish = Finish.of(epilogue)
-    if not finish or not finish.scaled(8).fits:
-        return Sums.SPLIT
-    odd = np.arange(len(op.weight)) % (len(op.weight) // op.groups) % 2 == 1
-    weights = op.weight[odd].reshape(-1, op.weight[0].size)
+        return replace(plain, wide=True)
+
+    weights = op.weight.reshape(len(op.weight), -1)
     up, down = (part.sum(axis=1) for part in (weights.clip(min=0), weights.clip(max=0)))
-    low, high = (limit - op.zero_point for limit in ir.limits(node.inputs[0].dtype))
-    extremes = op.bias[odd] + np.stack([up * high + down * low, up * low + down * high])
-    # Stacked on a negative weight, -128 would not fit the halfword.
-    fits = np.all(np.abs(extremes) < 2**23) and np.all(weights > -128)
-    return Sums.STACKED if fits else Sums.SPLIT
+    low, high = ir.limits(node.inputs[0].dtype)
+    extremes = np.stack([up * high + down * low, up * low + down * high])
+    late = replace(plain, bias=plain.bias and "last")
+    if is_4_bit(weights) and np.abs(extremes).max() < 2**27:
+        return replace(late, packing=NIBBLES)
+
+    odd = np.arange(len(weights)) % channels % 2 == 1
+    if np.any(weights[odd] == -128):
+        return plain
+    if finish and finish.scaled(8).fits and np.all(np.abs(extremes + biases)[:, odd] < 2**23):
+        return replace(plain, packing=STACKED)
+    if weights.shape[1] >= _WORTH_A_LAST_BIAS and np.all(np.abs(extremes)[:, odd] < 2**23):
+        return replace(late, packing=STACKED)
+    return plain
 
 
-def _pack(
-    op: ir.Conv, epilogue: Epilogue, product: Product, tile: Tile, weights: np.ndarray
-) -> np.ndarray:
-    common, biases = epilogue.common if product.finish else None, folded_bias(op)
+def _constants(
+    op: ir.Conv, multiplication: Multiplication, weights: np.ndarray
+) -> dict[str, np.ndarray]:
+    product, common = multiplication.product, multiplication.epilogue.common
+    varied = common if product.finish and product.finish.multiplier is None else None
+    tile, biases = multiplication.tiles[0], folded_bias(op)
     groups = [
         product.pack(
-            tile, weights[rows], biases[rows], common.multipliers[rows] if common else None
+            tile, weights[rows], biases[rows], varied.multipliers[rows] if varied else None
         )
         for rows in np.arange(len(weights)).reshape(op.groups, -1)
     ]
-    return np.concatenate(groups)
+    return {"weights": np.concatenate(groups)} | multiplication.constants

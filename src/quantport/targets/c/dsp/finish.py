@@ -1,6 +1,8 @@
 """Rescales and stores a sum in three instructions: SMMLA, a saturating shift, and the store."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from quantport import ir
 from quantport.targets.c.dsp.registers import Value
@@ -20,19 +22,21 @@ class Finish:
     low: int
     high: int
     itemsize: int
+    multiplier: int | None  # if all channels have the same
 
     @classmethod
     def of(cls, epilogue: Epilogue) -> "Finish | None":
         common, rescale = epilogue.common, epilogue.rescale
         if not common or not rescale or epilogue.dtype == ir.INT32:
             return None
+        shared = None if np.ptp(common.multipliers) else int(common.multipliers.flat[0])
         size = epilogue.dtype.itemsize
-        finish = cls(common.bias, common.shift, rescale.low, rescale.high, size)
+        finish = cls(common.bias, common.shift, rescale.low, rescale.high, size, shared)
         return finish if finish.fits else None
 
     def scaled(self, bits: int) -> "Finish":
         """The same for a sum that is `2**bits` times too large."""
-        return Finish(self.bias << bits, self.shift + bits, self.low, self.high, self.itemsize)
+        return replace(self, bias=self.bias << bits, shift=self.shift + bits)
 
     @property
     def fits(self) -> bool:

@@ -57,12 +57,20 @@
 #define QP_MOVT(d, i) QP_DO("movt " #d ", #" #i, d |= (uintptr_t)i << 16)
 #define QP_ADDI(d, n, i) QP_DO("add " #d ", " #n ", #" #i, d = n + i)
 #define QP_SUBI(d, n, i) QP_DO("sub " #d ", " #n ", #" #i, d = n - i)
+#define QP_ADD(d, n, m) QP_DO("add " #d ", " #n ", " #m, d = n + m)
 #define QP_SUB(d, n, m) QP_DO("sub " #d ", " #n ", " #m, d = n - m)
+
+#define QP_LSL(d, n, i) QP_DO("lsl " #d ", " #n ", #" #i, d = n << i)
+#define QP_ASR(d, n, i) QP_DO("asr " #d ", " #n ", #" #i, d = (uintptr_t)((int32_t)n >> i))
+#define QP_ADD_ASR(d, n, m, i) \
+    QP_DO("add " #d ", " #n ", " #m ", asr #" #i, d = n + (uintptr_t)((int32_t)m >> i))
+#define QP_HIGH_NIBBLES(d, n) QP_DO("and " #d ", " #n ", #0xf0f0f0f0", d = n & 0xf0f0f0f0)
 
 /* The bottom (B) or top (T) half of a word, and the sum of the halves' products. */
 #define QP_B(n) ((int64_t)(int16_t)(n))
 #define QP_T(n) ((int64_t)(int16_t)((n) >> 16))
 #define QP_DOT(n, m) (QP_B(n) * QP_B(m) + QP_T(n) * QP_T(m))
+#define QP_SMUAD(d, n, m) QP_DO("smuad " #d ", " #n ", " #m, d = (uintptr_t)QP_DOT(n, m))
 #define QP_SMLAD(d, n, m, a) \
     QP_DO("smlad " #d ", " #n ", " #m ", " #a, d = a + (uintptr_t)QP_DOT(n, m))
 #define QP_SMLA(d, n, m, a, x, y) \

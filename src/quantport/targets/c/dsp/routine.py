@@ -21,9 +21,10 @@ from quantport.targets.c.dsp.registers import (
 from quantport.targets.c.unit import Unit
 
 MAX_OFFSET, MAX_SHORT_OFFSET = 4095, 255  # the short one: backward, or with a write-back
-CYCLES_PER_BYTE = 2  # what code must save in one inference to earn its flash
+CYCLES_PER_BYTE = 0.75  # what code must save in one inference to earn its flash
 CACHED_BYTES = 1024  # of a flash accelerator, as on the STM32F4; a longer hot loop would stall
 _CALL_CYCLES = 30
+_NEAR = 64  # a lead that leaves a loop room for its own offsets
 
 Choice = TypeVar("Choice")
 
@@ -125,6 +126,9 @@ class Routine:
     def loop(self, count: Value, passes: float, *, in_register: bool = False) -> Iterator[None]:
         """Runs its body `count` times, at least once. `passes` is that number, for the cost."""
         slot = None if in_register else self.save(count)
+        for pointer in self._pointers:
+            if abs(pointer.lead) > _NEAR:
+                self.settle(pointer)
         leads = {pointer: pointer.lead for pointer in self._pointers}
         self._labels += 1
         label = self._labels

@@ -8,6 +8,7 @@ from quantport.targets.c.kernel import Code
 from quantport.targets.c.patches import Patches
 from quantport.targets.c.syntax import render
 from quantport.targets.c.unit import Unit
+from quantport.targets.c.weights import Rows
 from quantport.targets.c.windows import Geometry
 
 
@@ -30,25 +31,28 @@ def patch_conv(op: ir.Conv, node: ir.Node, unit: Unit) -> Code | None:
         return None
     epilogue = Epilogue.of_conv(op, node)
     patches = Patches.of(op, node, ir.INT16).in_strips_of(1)
-    biases = folded_bias(op).astype(epilogue.accumulator)
-    constants = {"weights": patches.matrix(), "biases": biases} | epilogue.constants
-    multiply = render("portable/product.c.j2", p=patches, epilogue=epilogue)
-    return patches.code("conv", multiply, constants)
+    rows = Rows(patches.matrix())
+    constants = {"weights": rows.packed} | _biases(folded_bias(op), epilogue) | epilogue.constants
+    values = {"rows": rows, "epilogue": epilogue, "biased": "biases" in constants}
+    return patches.code("conv", render("portable/product.c.j2", p=patches, **values), constants)
 
 
 def direct_conv(op: ir.Conv, node: ir.Node, unit: Unit) -> Code:
-    g, epilogue = Geometry.of(op.window, node), Epilogue.of_conv(op, node)
-    constants = {"weights": op.weight, "biases": op.bias.astype(epilogue.accumulator)}
-    body = render("portable/conv.c.j2", op=op, g=g, epilogue=epilogue)
+    g, epilogue, rows = Geometry.of(op.window, node), Epilogue.of_conv(op, node), Rows(op.weight)
+    constants = {"weights": rows.packed} | _biases(op.bias, epilogue) | epilogue.constants
+    values = {"rows": rows, "epilogue": epilogue, "biased": "biases" in constants}
+    body = render("portable/conv.c.j2", op=op, g=g, **values)
     name = "dense" if op.weight.shape[1:] == (1, 1, node.inputs[0].size) else "conv"
-    return Code(name, body, constants | epilogue.constants, overlaps=g.overlaps())
+    return Code(name, body, constants, overlaps=g.overlaps())
+
+
+def _biases(biases: np.ndarray, epilogue: Epilogue) -> dict[str, np.ndarray]:
+    """No array if all its bits are zero."""
+    return {"biases": biases.astype(epilogue.accumulator)} if any(biases.tobytes()) else {}
 
 
 def matmul(op: ir.MatMul, node: ir.Node, unit: Unit) -> Code:
-    a, b = node.inputs
-    largest = 255**2 if a.dtype == ir.INT8 else 2**30
-    bound = min(largest * a.shape[2], 2**47 if a.dtype == ir.INT16 else 2**31 - 1)
-    epilogue = Epilogue.of(node, bound)
+    (a, b), epilogue = node.inputs, Epilogue.of_matmul(node)
     return Code("matmul", render("portable/matmul.c.j2", op=op, a=a, b=b, epilogue=epilogue))
 
 

@@ -34,6 +34,8 @@ static QP_INLINE int32_t qp_clamp(int32_t x, int32_t low, int32_t high) {
 #define qp_saturate(x, bits) qp_clamp(x, -(1 << ((bits) - 1)), (1 << ((bits) - 1)) - 1)
 #endif
 
+static QP_INLINE int32_t qp_low_nibble(int8_t x) { return (int32_t)((uint32_t)x << 28) >> 28; }
+
 static QP_INLINE int32_t qp_high_word(int32_t a, int32_t b) {
     return (int32_t)(((int64_t)a * b) >> 32);
 }
