@@ -13,11 +13,12 @@ from quantport.targets.c.dsp import DSP
 from quantport.targets.c.portable import PORTABLE
 from quantport.targets.c.program import Program
 from quantport.targets.c.syntax import block, ctype, render
+from quantport.targets.c.thumb1 import THUMB1
 from quantport.targets.c.unit import Unit
 
 INSTRUCTION_SETS = {
     "c": PORTABLE,
-    "cortex-m0plus": PORTABLE,
+    "cortex-m0plus": THUMB1,
     "cortex-m4": DSP,
     "cortex-m7": DSP,
     "cortex-m33": DSP,

@@ -1,0 +1,14 @@
+"""Kernels for Cortex-M0+, which has eight full registers and only the low word of a product."""
+
+from quantport import ir
+from quantport.targets.c.kernel import InstructionSet
+from quantport.targets.c.portable import PORTABLE
+from quantport.targets.c.thumb1 import conv, dense, depthwise
+
+THUMB1 = InstructionSet(
+    {
+        ir.Conv: [depthwise.depthwise, conv.paired_conv, dense.dense],
+    },
+    libraries=["thumb1/instructions.c", "thumb1/helpers.c"],
+    base=PORTABLE,
+)

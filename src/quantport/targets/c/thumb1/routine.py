@@ -1,0 +1,145 @@
+"""Builds a function in Thumb-1 assembly, and says what it would cost.
+
+Compilers do not keep sums in the high registers, which only `mov`, `add` and `cmp` can reach.
+A routine does, and is the same at every optimization level.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from quantport.targets.c.unit import Unit
+
+HIGH = ("r12", "lr", "r8", "r9", "r10", "r11")  # the first two are free to use
+CYCLES_PER_BYTE = 8  # what code must save in one inference to earn its flash
+_MAX_IMMEDIATE, _MAX_OFFSET = 255, 31  # the offset counts elements
+_SHORT_BRANCH = 124  # instructions that a conditional branch can go back over
+_CALL_CYCLES = 30
+_CYCLES = {"LABEL": 0, "LDM2": 3, "STM2": 3} | dict.fromkeys(
+    ("SAVE", "RESTORE", "LDM", "STM", "LDR", "LDRB", "LDRSB", "LDRSH", "STRB", "B", "BNE"), 2
+)
+
+
+@dataclass
+class Pointer:
+    """An address that moves for free: `lead` is how far its register has yet to follow."""
+
+    register: str
+    lead: int = 0
+
+
+class Routine:
+    """`void f(const void *r0, const void *r1, void *r2, uintptr_t r3)`.
+
+    Calling it appends an instruction, by the name of its macro in instructions.c.
+    """
+
+    def __init__(self) -> None:
+        self._code: list[tuple[str, tuple[str | int, ...]]] = []
+        self._slots = self._labels = 0
+        self._passes, self._cycles = 1.0, 0.0
+
+    def __call__(self, name: str, *operands: str | int) -> None:
+        self._code.append((name, operands))
+        self._cycles += self._passes * _CYCLES.get(name, 1)
+
+    def label(self) -> int:
+        self._labels += 1
+        return self._labels
+
+    def save(self, register: str) -> int:
+        """Keeps a low register in a new slot on the stack."""
+        self("SAVE", register, self._slots)
+        self._slots += 1
+        return self._slots - 1
+
+    def constant(self, register: str, number: int) -> None:
+        """Builds it a byte at a time, so that the code needs no pool of literals."""
+        number %= 2**32
+        left = max(number.bit_length() - 8, 0)
+        self("MOVS", register, number >> left)
+        while left:
+            number %= 1 << left
+            step = left - max(number.bit_length() - 8, 0)
+            self("LSLS", register, register, step)
+            left -= step
+            if number:
+                self("ADDS", register, number >> left)
+
+    def add(self, register: str, number: int, spare: str) -> None:
+        if abs(number) > 2 * _MAX_IMMEDIATE:
+            self.constant(spare, abs(number))
+            self("ADD" if number > 0 else "SUB", register, spare)
+            return
+        for done in range(0, abs(number), _MAX_IMMEDIATE):
+            piece = min(abs(number) - done, _MAX_IMMEDIATE)
+            self("ADDS" if number > 0 else "SUBS", register, piece)
+
+    def settle(self, pointer: Pointer, spare: str, lead: int = 0) -> None:
+        """Moves the register to `lead` bytes before the pointer."""
+        self.add(pointer.register, pointer.lead - lead, spare)
+        pointer.lead = lead
+
+    def access(self, name: str, register: str, at: Pointer, offset: int, spare: str) -> None:
+        """LDRB, STRB or LDR, at any offset."""
+        if not 0 <= at.lead + offset <= _MAX_OFFSET * (4 if name == "LDR" else 1):
+            self.settle(at, spare, -offset)
+        self(name, register, at.register, at.lead + offset)
+
+    def end(self, register: str, distance: int, spare: str) -> int:
+        """A slot that holds the address `distance` bytes after a register's."""
+        self.constant(spare, distance)
+        self("ADD", spare, register)
+        return self.save(spare)
+
+    @contextmanager
+    def loop(self, register: str, end: int, passes: float, spare: str) -> Iterator[None]:
+        """Repeats until a register equals the slot `end`. `passes` is how often, for the cost."""
+        top, start, outer_passes = self.label(), len(self._code), self._passes
+        self("LABEL", top)
+        self._passes *= passes
+        yield
+        self("RESTORE", spare, end)
+        self("CMP", register, spare)
+        if len(self._code) - start <= _SHORT_BRANCH:
+            self("BNE", top, "b")
+        else:
+            done = self.label()
+            self("BEQ", done, "f")
+            self("B", top, "b")
+            self("LABEL", done)
+        self._passes = outer_passes
+
+    def repeat(
+        self, count: int, unroll: int, stream: Pointer, step: int, spare: str, *others: Pointer
+    ) -> Iterator[None]:
+        """Iterating over this writes `count` bodies, each of which moves `stream` by `step` bytes:
+        a loop of `unroll` at a time, and then those left over. They may move `others` too."""
+        passes = count // unroll if count >= 2 * unroll else 0
+        if passes:
+            pointers = stream, *others
+            for pointer in pointers:
+                self.settle(pointer, spare)
+            end = self.end(stream.register, passes * unroll * step, spare)
+            with self.loop(stream.register, end, passes, spare):
+                yield from [None] * unroll
+                for pointer in pointers:
+                    self.settle(pointer, spare)
+        yield from [None] * (count - passes * unroll)
+
+    def cost(self, calls: float) -> float:
+        """Cycles over so many calls, plus the price of the flash."""
+        return (self._cycles + _CALL_CYCLES) * calls + 2 * len(self._code) * CYCLES_PER_BYTE
+
+    def define(self, unit: Unit, stem: str) -> str:
+        used = {operand for _, operands in self._code for operand in operands}
+        kept = list(enumerate((name for name in HIGH[2:] if name in used), self._slots))
+        words = self._slots + len(kept)
+        lines = [
+            f"QP_ENTER({words})",
+            *(f"QP_MOV(r4, {name}) QP_SAVE(r4, {slot})" for slot, name in kept),
+            *(f"QP_{name}({', '.join(map(str, operands))})" for name, operands in self._code),
+            *(f"QP_RESTORE(r4, {slot}) QP_MOV({name}, r4)" for slot, name in kept),
+            f"QP_LEAVE({words})",
+        ]
+        return unit.function(stem, "QP_ARGUMENTS", "\n".join(lines), "QP_ROUTINE void")
