@@ -25,6 +25,15 @@ class Needs(NamedTuple):
     overlaps: Sequence[Overlap] = ()
 
 
+class Span(NamedTuple):
+    """A buffer's bytes and its life. Time 0 is before the first node, which runs at time 1."""
+
+    offset: int
+    size: int
+    first: int
+    last: int
+
+
 @dataclass(frozen=True)
 class Plan:
     offsets: dict[Tensor, int]  # constants, and reshapes of them, have none
@@ -32,6 +41,7 @@ class Plan:
     in_use: dict[Node, int]  # the fewest bytes that the node can run in, with all that is live
     size: int
     lower_bound: int  # no plan for this order of these kernels is smaller
+    spans: dict[Tensor | Node, Span]  # a node's is that of its scratch
 
 
 Leeway = list[tuple[float, float]]  # ranges of the distance from one buffer's start to another's
@@ -81,12 +91,14 @@ def plan_memory(graph: Graph, needs: Mapping[Node, Needs]) -> Plan:
         if overlaps := needs.get(node, Needs()).overlaps:
             live[time] -= _allow_overlaps(node, time, overlaps, buffers)
     placed = _search(every, max(live))
+    holders = [*buffers.items(), *scratch.items()]
     return Plan(
         offsets={x: placed[buffer] for x, buffer in buffers.items()},
         scratch={node: placed[buffer] for node, buffer in scratch.items()},
         in_use=dict(zip(graph.nodes, live[1:-1], strict=True)),
         size=_top(placed),
         lower_bound=max(live),
+        spans={x: Span(placed[b], b.size, b.first, b.last) for x, b in holders},
     )
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from quantport.engines import CoreEngine, Engine, HostEngine, start_core
+from quantport.targets.arena import buffers_of
 from quantport.targets.c.generator import generate
 from quantport.targets.integer import IntegerBuild
 from quantport.targets.interface import Costs, LayerCost, Request
@@ -48,6 +49,7 @@ class CBuild(IntegerBuild):
         known = Costs(
             "RAM and MACs are exact. Flash and speed are measured by building for a Cortex-M core.",
             layers,
+            buffers=buffers_of(self.program.graph, self.program.plan),
             ram=self.module.arena_size,
             ram_lower_bound=self.program.plan.lower_bound,
         )
