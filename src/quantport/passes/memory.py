@@ -19,6 +19,11 @@ class Overlap(NamedTuple):
     low: float = 0
     high: float = 0
 
+    def shared(self, input_size: int, output_size: int) -> int:
+        """The most bytes that the two can have in common."""
+        start = int(min(max(0, self.low), self.high))
+        return max(min(input_size, start + output_size) - max(0, start), 0)
+
 
 class Needs(NamedTuple):
     scratch: int = 0  # bytes
@@ -139,11 +144,8 @@ def _allow_overlaps(
         leeway = sorted(set.intersection(*each))
         source.neighbours[output] = leeway
         output.neighbours[source] = [(-high, -low) for low, high in leeway]
-        shared = [0]
-        for low, high in leeway:
-            start = int(min(max(0, low), high))
-            shared.append(min(source.size, start + output.size) - max(0, start))
-        saving += max(shared)
+        shared = (Overlap(0, *ends).shared(source.size, output.size) for ends in leeway)
+        saving += max(shared, default=0)
     return min(saving, output.size)
 
 

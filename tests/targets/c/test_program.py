@@ -94,6 +94,14 @@ def test_chains_whose_outputs_overlap_their_inputs(target, seed):
     assert any(-b.nbytes < plan.offsets[b] - plan.offsets[a] < a.nbytes for a, b in pairs)
 
 
+def test_branches_run_in_the_order_that_needs_least_ram():
+    net = Layers()
+    x = net.input((1, 4, 4, 2))
+    wide = [net.conv(x, 64) for _ in range(3)]
+    net.case(ir.Concat(3), *(net.conv(branch, 2) for branch in wide))
+    assert check(net, "c", sanitized()).module.arena_size < 2 * wide[0].nbytes
+
+
 def test_run_makes_one_call_for_each_step():
     net = small_network()
     generated = generate(net.graph, "net", "cortex-m4")

@@ -79,8 +79,10 @@ def rescaled(x: Integer, multiplier: int, shift: int, rescale: ir.Rescale) -> In
     total = x * (multiplier >> twos) + Integer.constant(_bias(zero_point, small_shift))
     if x.fits and total.fits and small_shift < 32:
         return (total >> small_shift).clamped(*bounds)
-    if x.fits and (common := CommonShift.of(np.array(multiplier), np.array(shift), zero_point)):
-        return common.apply(x, str(common.multipliers)).clamped(*bounds)
+    for lift in (0, max(33 - shift, 0)):  # a small `x` can be shifted left instead
+        common = CommonShift.of(np.array(multiplier), np.array(shift + lift), zero_point)
+        if common and lift < 31 and x.fits and (lifted := x * (1 << lift)).fits:
+            return common.apply(lifted, str(common.multipliers)).clamped(*bounds)
     return widely_rescaled(x, str(multiplier), str(shift), rescale)
 
 
@@ -113,5 +115,6 @@ class CommonShift:
         return cls((multiplier << gaps).astype(np.int32), common - 32, bias)
 
     def apply(self, x: Integer, multiplier: str) -> Integer:
-        high = Integer(f"qp_high_word({x}, {multiplier})", -(2**30), 2**30, self.bias)
-        return high >> self.shift
+        low, high = (end * int(self.multipliers.max()) >> 32 for end in x.range)
+        word = Integer(f"qp_high_word({x}, {multiplier})", min(low, 0), max(high, 0), self.bias)
+        return word >> self.shift

@@ -11,7 +11,8 @@ from quantport.targets.c.loops import View, assign, nest
 from quantport.targets.c.syntax import render
 from quantport.targets.c.windows import Geometry
 
-_ROOMY = 2048  # bytes of patches, past which a longer strip is not worth its RAM
+# A strip grows only while its scratch is within these bytes, and this share of the larger tensor.
+_MOST_BYTES, _MOST_SHARE = 2048, 1 / 8
 _OVERHEAD = 0.01  # the share of a strip's time that starting it may take
 _CYCLES_TO_START, _CYCLES_PER_LINE, _CYCLES_PER_COPY, _CYCLES_PER_ELEMENT = 100, 25, 4, 2
 
@@ -50,9 +51,10 @@ class Patches:
         x = self.geometry.x
         start = _CYCLES_TO_START + _CYCLES_PER_LINE * self.geometry.y.kernel * self.taps
         start += _CYCLES_PER_ELEMENT * max(self.depth - self.pitch, 0)
-        pixels = tile
+        larger = max(self.geometry.input.nbytes, self.geometry.output.nbytes)
+        pixels, room = tile, min(_MOST_BYTES, _MOST_SHARE * larger)
         while pixels < x.outputs and start > _OVERHEAD * pixels * self._cycles_per_pixel:
-            if replace(self, pixels=pixels + tile).nbytes + extra * (pixels + tile) > _ROOMY:
+            if replace(self, pixels=pixels + tile).nbytes + extra * (pixels + tile) > room:
                 break
             pixels += tile
         return replace(self, pixels=min(pixels, x.outputs))

@@ -8,6 +8,7 @@ import numpy as np
 
 from quantport import ir
 from quantport.passes.memory import Needs, plan_memory, storage
+from quantport.passes.schedule import schedule
 from quantport.targets.c.kernel import Code, InstructionSet, names
 from quantport.targets.c.loops import View, copy
 from quantport.targets.c.syntax import block, ctype, quoted
@@ -34,7 +35,11 @@ class Program:
         codes = {node: self._code(node) for node in nodes}
         needs = {node: Needs(code.scratch, code.overlaps) for node, code in codes.items()}
         self.plan = plan_memory(self.graph, needs)
-        self.steps = [self._step(node, code) for node, code in codes.items()]
+        if (reordered := schedule(self.graph, needs)) is not self.graph:
+            plan = plan_memory(reordered, needs)
+            if plan.size < self.plan.size:
+                self.graph, self.plan = reordered, plan
+        self.steps = [self._step(node, codes[node]) for node in self.graph.nodes if node in codes]
 
     def pointer(self, x: ir.Tensor) -> str:
         data = self.owners.get(x, x).data

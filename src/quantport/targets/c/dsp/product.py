@@ -88,7 +88,7 @@ class Product:
         slots = {n: asm.save(asm.constant(n)) for n in dict.fromkeys(numbers) if n is not None}
 
         def channels(count: int) -> None:
-            sums = self.accumulate(asm, tile._replace(channels=count), patches, weights)
+            sums = self._accumulate(asm, tile._replace(channels=count), patches, weights)
             patches.move(-self.depth * (1 if self.narrow else 2))
             to = Pointer(asm.restore(output))
             constant = lru_cache(lambda number: asm.restore(slots[number]))
@@ -113,11 +113,9 @@ class Product:
                 asm.save(to, output)
         return asm
 
-    def accumulate(
-        self, asm: Routine, tile: Tile, patches: Pointer, weights: Pointer, sums: Sums | None = None
-    ) -> Sums:
-        """Adds a tile's products to `sums`, or starts them. The pointers move as they read."""
-        totals = sums or {}
+    def _accumulate(self, asm: Routine, tile: Tile, patches: Pointer, weights: Pointer) -> Sums:
+        """The first round starts the sums, so it stays outside the loop."""
+        totals: Sums = {}
 
         def one_round() -> None:
             pairs = self._read_patches(asm, tile.pixels, patches)
@@ -134,7 +132,7 @@ class Product:
                             )
 
         rounds = self.depth // self.taps
-        passes = (rounds - (not totals)) // tile.unroll
+        passes = (rounds - 1) // tile.unroll
         looped = passes * tile.unroll if passes > 1 else 0
         for _ in range(rounds - looped):
             one_round()
@@ -207,7 +205,7 @@ class Product:
                     asm.store("STR", word, to, offset + 4 * index)
 
 
-def tuned(tile: Tile, rounds: int, cost: Callable[[Tile], float]) -> Tile:
+def _tuned(tile: Tile, rounds: int, cost: Callable[[Tile], float]) -> Tile:
     """The tile with the best inner loop."""
     tile = cheapest((tile._replace(unroll=min(n, rounds)) for n in _UNROLLS), cost)
     return cheapest((tile, tile._replace(counter_in_register=True)), cost)
@@ -227,4 +225,4 @@ def best_tiles(product: Product, rows: int, width: int) -> list[Tile]:
 
     shapes = [(p, c) for p, c in _SHAPES if p <= width and c < product.channels + 2]
     shape = cheapest(shapes, lambda shape: sum(cost(count)(tile) for tile, count in parts(shape)))
-    return [tuned(tile, product.depth // product.taps, cost(n)) for tile, n in parts(shape)]
+    return [_tuned(tile, product.depth // product.taps, cost(n)) for tile, n in parts(shape)]
