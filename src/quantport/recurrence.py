@@ -17,7 +17,7 @@ T = TypeVar("T")
 LSTM, GRU, TANH, RELU = aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input
 LAYERS = (LSTM, GRU, TANH, RELU)
 # The layer of which each cell is one step.
-CELLS = {
+CELLS: dict[Any, Any] = {
     aten.lstm_cell.default: LSTM,
     aten.gru_cell.default: GRU,
     aten.rnn_tanh_cell.default: TANH,

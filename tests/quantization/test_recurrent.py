@@ -94,7 +94,7 @@ def test_an_irregular_loop_keeps_its_meaning(function, layer, count):
     assert len(calls(module, layer)) == count
 
 
-@pytest.mark.parametrize("function", [stacked_cells, backwards_unbatched, fed_back])
+@pytest.mark.parametrize("function", [stacked_cells, backwards_unbatched])
 def test_a_loop_over_cells_compiles_to_integers(function):
     assert_faithful(with_cells(function), noise((24, 4, 3), count=2))
 

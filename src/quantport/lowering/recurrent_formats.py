@@ -68,8 +68,8 @@ def layers_of(b: Builder, call: Call[Value]) -> list[Layer]:
     stack = []
     for start in range(0, len(constants), count):
         first, second, *rest = constants[start : start + count]
-        biases = (rest.pop(0), rest.pop(0)) if call.has_biases else (None, None)
-        stack.append(Layer(first, second, *biases, rest[0] if rest else None))
+        third, fourth = rest[:2] if call.has_biases else (None, None)
+        stack.append(Layer(first, second, third, fourth, rest[-1] if count % 2 else None))
     return stack
 
 

@@ -14,6 +14,7 @@ from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
 from quantport.errors import QuantportError
+from quantport.quantization.assignments import Place, assigned_buffers, write_in_place
 from quantport.quantization.exported import EVAL_FIRST, slots_of
 from quantport.recurrence import quick_tracing
 from quantport.samples import Inputs, Item, as_tensor
@@ -39,15 +40,16 @@ def export(model: nn.Module, first: Item) -> ExportedProgram:
     example, expected = _example(model, first)
     _require_eval(model, example, expected)
     _require_state_in_buffers(model, example, expected)
+    assigned = assigned_buffers(_copy(model), example)
     if axes := _batch_axes(model, example):
         with suppress(Exception):  # whatever stops this, a fixed batch size may still export
-            program = _export(model, _doubled(example, axes), axes)
+            program = _export(model, _doubled(example, axes), axes, assigned)
             # Tracing takes the batch to be above 1, and may have fixed it after all.
             free = any(None in slot.shape for slot in slots_of(program))
             if free and _same(_run(program.module(check_guards=False), example), expected):
                 return program
     try:
-        return _export(model, example, [None] * len(example))
+        return _export(model, example, [None] * len(example), assigned)
     except Exception as error:
         raise QuantportError(
             f"torch.export cannot capture {type(model).__name__}: {_first_line(error)}; "
@@ -133,7 +135,11 @@ def _doubled(example: Inputs, axes: Sequence[int | None]) -> Inputs:
     return tuple(x if axis is None else torch.cat([x, x], axis) for x, axis in pairs)
 
 
-def _export(model: nn.Module, example: Inputs, axes: Sequence[int | None]) -> ExportedProgram:
+def _export(
+    model: nn.Module, example: Inputs, axes: Sequence[int | None], assigned: list[Place]
+) -> ExportedProgram:
+    twin = _copy(model)
+    write_in_place(twin, assigned)
     example = tuple(x.clone() for x in example)
     shapes: Any = torch.export.ShapesCollection()
     for x, axis in zip(example, axes, strict=True):
@@ -141,7 +147,7 @@ def _export(model: nn.Module, example: Inputs, axes: Sequence[int | None]) -> Ex
             shapes[x] = {axis: Dim.AUTO}
     with torch.no_grad(), warnings.catch_warnings(), quick_tracing():
         warnings.filterwarnings("ignore", ".*_flat_weights")  # said of every recurrent layer
-        return torch.export.export(_copy(model), example, dynamic_shapes=shapes)
+        return torch.export.export(twin, example, dynamic_shapes=shapes)
 
 
 def _copy(model: Any, training: bool = False) -> Any:

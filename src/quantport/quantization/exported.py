@@ -37,8 +37,13 @@ def float_module(program: ExportedProgram) -> GraphModule:
     nested = any(isinstance(child, GraphModule) for child in module.children())
     if simplify(module.graph) or nested:
         with quick_tracing():
-            module = _own_module(program.run_decompositions({}))
+            module = _own_module(program.run_decompositions({torch.ops.aten.copy.default: _copy}))
     return module
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """PyTorch drops its own, and then fails if buffers take one value, or each other's."""
+    return source.to(target.dtype).expand(target.shape).clone()
 
 
 def _own_module(program: ExportedProgram) -> GraphModule:

@@ -60,8 +60,8 @@ def _changes_nothing(node: Node) -> bool:
         _, _, start, end, step = arguments(node)
         return not start and end in (None, 2**63 - 1) and step == 1
     if node.target is aten.unsqueeze.default and first_operand(node).target is aten.squeeze.dim:
-        batched, axis = first_operand(node).args
-        return axis == node.args[1] == 0 and _rank(batched) == _rank(node)
+        batched, axis = arguments(first_operand(node))
+        return axis == arguments(node)[1] == 0 and _rank(batched) == _rank(node)
     return False
 
 
