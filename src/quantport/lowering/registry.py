@@ -7,6 +7,8 @@ each tensor. It returns a `Value`, or a sequence of them.
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[Any, Callable[..., Any]] = {}
@@ -23,9 +25,17 @@ def rule(*targets: Any, rearranges: bool = False) -> Callable[[Rule], Rule]:
                 [getattr(target, name) for name in overloads()] if overloads else [target]
             ):
                 assert overload not in RULES, f"{overload} has two rules"
-                RULES[overload] = function
-                if rearranges:
-                    REARRANGING.add(overload)
+                for spelling in _spellings(overload):
+                    RULES[spelling] = function
+                    if rearranges:
+                        REARRANGING.add(spelling)
         return function
 
     return register
+
+
+def _spellings(overload: Any) -> list[Any]:
+    """A view has a twin that copies, such as `slice_copy`, which Arm's quantizer writes."""
+    name, _, variant = overload.__name__.partition(".")
+    twin = getattr(getattr(torch.ops.aten, f"{name}_copy", None), variant, None)
+    return [overload, twin] if torch.Tag.view_copy in getattr(twin, "tags", ()) else [overload]
