@@ -10,6 +10,7 @@ from quantport.engines import CModule
 from quantport.engines.engine import ARENA_ALIGNMENT
 from quantport.errors import QuantportError
 from quantport.targets.c.dsp import DSP
+from quantport.targets.c.helium import HELIUM
 from quantport.targets.c.portable import PORTABLE
 from quantport.targets.c.program import Program
 from quantport.targets.c.syntax import block, ctype, render
@@ -22,6 +23,8 @@ INSTRUCTION_SETS = {
     "cortex-m4": DSP,
     "cortex-m7": DSP,
     "cortex-m33": DSP,
+    "cortex-m55": HELIUM,
+    "cortex-m85": HELIUM,
 }
 
 

@@ -1,0 +1,18 @@
+"""Kernels for Helium, the vector extension of Cortex-M55 and M85. They need no floating point."""
+
+from quantport import ir
+from quantport.targets.c.helium import conv, depthwise, elementwise, matmul, pool
+from quantport.targets.c.kernel import InstructionSet
+from quantport.targets.c.portable import PORTABLE
+
+HELIUM = InstructionSet(
+    {
+        ir.Conv: [depthwise.depthwise, conv.conv],
+        ir.MatMul: [matmul.matmul],
+        ir.Pool: [pool.pool],
+        ir.Map: [elementwise.map_elements],
+        ir.Reduce: [elementwise.reduce],
+    },
+    libraries=["helium/helpers.c"],
+    base=PORTABLE,
+)

@@ -1,0 +1,29 @@
+/* A function that is all assembly, and saves the registers that the calling convention asks for. */
+#if !defined(__GNUC__) || !defined(__ARM_FEATURE_MVE) || defined(__ARM_BIG_ENDIAN)
+#error "This file needs little-endian Helium: use GCC or Clang with -mcpu=cortex-m55 -mfloat-abi=hard."
+#endif
+#define QP_ASSEMBLY __attribute__((naked, noinline, no_instrument_function)) static
+#define QP_POINTER(name) const void *name __attribute__((unused))
+
+static QP_INLINE void qp_copy_bytes(void *to, const void *from, int32_t count) {
+    __asm__ volatile(
+        "wlstp.8 lr, %2, 2f\n"
+        "1: vldrb.u8 q0, [%1], #16\n"
+        "vstrb.8 q0, [%0], #16\n"
+        "letp lr, 1b\n"
+        "2:"
+        : "+r"(to), "+r"(from) : "r"(count) : "lr", "d0", "d1", "memory");
+}
+
+/* `pattern` is two bytes. */
+static QP_INLINE void qp_fill_bytes(void *to, int32_t pattern, int32_t count) {
+    __asm__ volatile(
+        "vdup.16 q0, %1\n"
+        "wlstp.8 lr, %2, 2f\n"
+        "1: vstrb.8 q0, [%0], #16\n"
+        "letp lr, 1b\n"
+        "2:"
+        : "+r"(to) : "r"(pattern), "r"(count) : "lr", "d0", "d1", "memory");
+}
+
+#define QP_UNROLL _Pragma("GCC unroll 3")
