@@ -37,6 +37,10 @@ def pools(net):
                 rescale = None if per_pixel is None else net.rescale(factor, dtype)
                 net.case(ir.Pool("sum", window, net.zero_point(dtype), rescale), x)
         net.case(ir.Pool("sum", ir.Window((2, 2), (2, 2)), 0, net.rescale(0.25, dtype)), x)
+        for shape, rescaled in ((2, 5, 3, 12), True), ((1, 25, 5, 16), True), ((1, 9, 9, 8), False):
+            rescale = net.rescale(net.random.uniform(0.01, 0.1), dtype) if rescaled else None
+            whole = ir.Pool("sum", ir.Window(shape[1:3]), net.zero_point(dtype), rescale)
+            net.case(whole, net.input(shape, dtype))
         large = ir.Window((13, 13), padding=((6, 6), (6, 6)))
         x = net.input((1, 14, 14, 2), dtype)
         net.case(ir.Pool("max", large), x)
@@ -89,7 +93,10 @@ def primitives(net):
         (half.minimum(operand(1, INT16)), (INT16, None), (INT16, None)),
         (unsigned.maximum(9).minimum(200), (UINT8, None)),
         (a << b, small, (INT32, (0, 15))),
-        ((a >> b).leading_zeros(), wide, amount),
+        (a >> b, wide, amount),
+        (a >> 5, wide),
+        (half.cast(INT32) >> 3, (INT16, None)),
+        (a.round_shift(b).leading_zeros(), wide, amount),
         (a.round_shift(b), wide, amount),
         (a.mul_shift(b, 32), wide, wide),
         (a.mul_shift(b, 1), small, small),

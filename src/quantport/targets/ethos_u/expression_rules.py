@@ -6,6 +6,7 @@ from fractions import Fraction
 import numpy as np
 
 from quantport import ir
+from quantport.targets.tosa.expression_rules import LEGALIZATIONS, SIMPLIFICATIONS
 from quantport.targets.tosa.rescaling import unit
 from quantport.targets.tosa.rewriter import Ranges
 
@@ -101,6 +102,29 @@ def separate_product(expr: ir.Expr, _: Ranges) -> ir.Expr | None:
     return replace(expr, args=(product, second))
 
 
+def narrow_by_rescale(expr: ir.Expr, _: Ranges) -> ir.Expr | None:
+    """An Ethos-U55 has no CAST down from int32."""
+    if expr.kind != "cast" or expr.args[0].dtype != ir.INT32:
+        return None
+    return expr.args[0].rescale(unit(expr.dtype))
+
+
+def shift_by_rounding(expr: ir.Expr, ranges: Ranges) -> ir.Expr | None:
+    """An Ethos-U55 always rounds a right shift, so take off the half that it adds."""
+    if expr.kind != "shift_right":
+        return None
+    x, amount = expr.args
+    if amount.kind == "literal":
+        half = ir.literal(1 << amount.detail >> 1, ir.INT32)
+    else:
+        half = amount.minimum(1) << (amount - 1).maximum(0)
+    if ranges[x][0] - ranges[half][1] >= -(2**31):
+        return (x - half).round_shift(amount)
+    # That would overflow, so mirror the negative numbers: x >> n = -1 - ((-1 - x) >> n).
+    above, mirrored = x.maximum(0), -1 - x.minimum(0)
+    return (above - half).round_shift(amount) + (-1 - (mirrored - half).round_shift(amount))
+
+
 # Each sweep goes over the whole expression before the next one starts.
-U85_SWEEPS = ((lookup_by_bytes, widen_by_rescale),)
-U55_SWEEPS = (*U85_SWEEPS, (single_addition,), (separate_product,))
+U85_SWEEPS = (SIMPLIFICATIONS, (lookup_by_bytes, widen_by_rescale, single_addition), LEGALIZATIONS)
+U55_SWEEPS = (*U85_SWEEPS, (separate_product, narrow_by_rescale, shift_by_rounding))

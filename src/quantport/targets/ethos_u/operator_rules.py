@@ -1,12 +1,22 @@
 """Rewrites the operators that an NPU lacks into ones that it has, or refuses them."""
 
+import math
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 
 from quantport import ir
-from quantport.targets.tosa.operator_rules import OPERATOR_RULES, QUANTIZE, argmax_by_maximum
+from quantport.targets.tosa.operator_rules import (
+    OPERATOR_RULES,
+    QUANTIZE,
+    argmax_by_maximum,
+    pooled,
+)
 from quantport.targets.tosa.rewriter import OperatorRules, Rewriter, result_shape
 
 LARGEST_ONE_HOT = 4096  # rows; picking one by convolution reads them all
+TALLEST_KERNEL = 64  # of a convolution on an Ethos-U55
 USE_U85 = "Compile for an Ethos-U85"
 
 
@@ -15,6 +25,27 @@ def refuse_floats(r: Rewriter, op: ir.Op, *inputs: ir.Tensor) -> None:
     types += [expr.dtype for expr in op.body.walk()] if isinstance(op, ir.Map) else []
     if ir.FLOAT32 in types:
         raise r.refusal("it computes in float, which no Ethos-U does", QUANTIZE)
+
+
+def global_sum(r: Rewriter, op: ir.Pool, x: ir.Tensor, *, tallest: int) -> ir.Tensor | None:
+    """A single output pixel leaves most of the NPU idle. Each eight channels become a pixel of
+    their own, and a plain convolution sums the columns of that image several times as fast."""
+    batch, height, width, channels = x.shape
+    pixels, depth = height * width, math.gcd(channels, 8)
+    rows = max(n for n in range(1, tallest + 1) if pixels % n == 0)
+    whole = op.window.kernel == (height, width) and not np.any(op.window.padding)
+    if op.kind != "sum" or not whole or min(rows, depth) < 4:
+        return None
+    weight = np.tile(np.eye(depth, dtype=np.int8)[:, None, None, :], (1, rows, 1, 1))
+    conv = ir.Conv(weight, np.zeros(depth, np.int64), ir.Window((rows, 1)), 1, op.zero_point)
+    image = r.reshape(x, (batch, rows, x.size // (batch * rows * depth), depth))
+    rescale = op.rescale and replace(
+        op.rescale, multiplier=op.rescale.multiplier.reshape(()), shift=op.rescale.shift.reshape(())
+    )
+    if rows == pixels:
+        return r.reshape(pooled(r, conv, image, rescale), (batch, 1, 1, channels))
+    parts = r.reshape(r.add(conv, image), (batch, 1, pixels // rows, channels))
+    return r.add(ir.Reduce("sum", (2,), ir.operand(0, ir.INT32), rescale), parts)
 
 
 def fixed_gather(r: Rewriter, op: ir.Gather, x: ir.Tensor, indices: ir.Tensor) -> ir.Tensor | None:
@@ -73,6 +104,26 @@ def refuse_wide_matmul(r: Rewriter, op: ir.MatMul, a: ir.Tensor, _: ir.Tensor) -
         raise r.refusal(cause, f"{USE_U85}, or quantize the layer to 8 bits")
 
 
+def refuse_large_window(r: Rewriter, op: ir.Op, x: ir.Tensor, *_: ir.Tensor) -> None:
+    """The limits that Vela documents for an Ethos-U55, but does not enforce."""
+    if not isinstance(op, ir.Conv | ir.Pool):
+        return
+    height, width = op.window.kernel
+    tallest = TALLEST_KERNEL if isinstance(op, ir.Conv) else 256
+    limits = {
+        "its window's height": (height, tallest),
+        "its window's area": (height * width, tallest**2),
+    }
+    if isinstance(op, ir.Conv):
+        weights = np.abs(op.weight.astype(np.int64)).sum(axis=(1, 2, 3)).max()
+        limits["the sum of one output's weights"] = weights, 127 * 2**16
+        limits["its accumulator's range"] = op.bound(x.dtype), 2**39 - 1
+    for what, (actual, most) in limits.items():
+        if actual > most:
+            cause = f"{what} is {actual}, and this NPU allows {most}"
+            raise r.refusal(cause, f"{USE_U85}, or split the layer into smaller ones")
+
+
 def any_argmax(r: Rewriter, op: ir.Reduce, x: ir.Tensor) -> ir.Tensor | None:
     return argmax_by_maximum(r, op, x) if op.kind == "argmax" else None
 
@@ -88,25 +139,34 @@ def maximum_by_halves(r: Rewriter, op: ir.Reduce, x: ir.Tensor) -> ir.Tensor | N
     return x
 
 
-def seal_wide_sum(r: Rewriter, op: ir.Conv | ir.MatMul, *inputs: ir.Tensor) -> ir.Tensor | None:
+def seal_wide_sum(r: Rewriter, op: ir.Op, *inputs: ir.Tensor) -> ir.Tensor | None:
     """Vela hands a 48-bit sum that is only narrowed to the operator that reads it, and that one's
     multiplier then loses half its bits. Adding zero keeps them apart."""
-    if inputs[0].dtype != ir.INT16 or (op.rescale and np.any(op.rescale.factor != 1)):
+    if not isinstance(op, ir.Conv | ir.MatMul) or inputs[0].dtype != ir.INT16:
+        return None
+    if op.rescale and np.any(op.rescale.factor != 1):
         return None
     total = r.graph.add(op, *inputs, layer=r.layer).output
     return r.map(lambda x: x + 0, total) if total.dtype == ir.INT32 else total
 
 
-def _extended(rules: OperatorRules, further: OperatorRules) -> OperatorRules:
-    return {op: (*rules.get(op, ()), *further.get(op, ())) for op in {*rules, *further}}
+def _joined(*tables: OperatorRules) -> OperatorRules:
+    operators = {op for table in tables for op in table}
+    return {op: [rule for table in tables for rule in table.get(op, ())] for op in operators}
 
 
-U85_RULES = _extended(
-    _extended({ir.Gather: (fixed_gather,), ir.Op: (refuse_floats,)}, OPERATOR_RULES),
-    {ir.Conv: (seal_wide_sum,), ir.MatMul: (seal_wide_sum,)},
+_FIRST: OperatorRules = {ir.Gather: (fixed_gather,), ir.Op: (refuse_floats,)}
+_LAST: OperatorRules = {ir.Op: (seal_wide_sum,)}  # it adds the node itself
+
+U85_RULES = _joined(_FIRST, {ir.Pool: (partial(global_sum, tallest=1024),)}, OPERATOR_RULES, _LAST)
+U55_RULES = _joined(  # and the U65's
+    _FIRST,
+    {
+        ir.Pool: (partial(global_sum, tallest=TALLEST_KERNEL),),
+        ir.Gather: (one_hot_gather,),
+        ir.MatMul: (refuse_wide_matmul,),
+    },
+    OPERATOR_RULES,
+    {ir.Reduce: (any_argmax, maximum_by_halves), ir.Op: (refuse_large_window,)},
+    _LAST,
 )
-U55_RULES = {  # and the U65's
-    **_extended(U85_RULES, {ir.Reduce: (any_argmax, maximum_by_halves)}),
-    ir.MatMul: (refuse_wide_matmul, *U85_RULES[ir.MatMul]),
-    ir.Gather: (fixed_gather, one_hot_gather),
-}

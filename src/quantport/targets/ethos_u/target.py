@@ -16,9 +16,9 @@ from quantport.targets.tosa.target import TosaBuild, legalize
 from quantport.targets.tosa.translate import Translation
 
 RULES = {
-    "u55": (operator_rules.U55_RULES, *expression_rules.U55_SWEEPS),
-    "u65": (operator_rules.U55_RULES, *expression_rules.U55_SWEEPS),
-    "u85": (operator_rules.U85_RULES, *expression_rules.U85_SWEEPS),
+    "u55": (operator_rules.U55_RULES, expression_rules.U55_SWEEPS),
+    "u65": (operator_rules.U55_RULES, expression_rules.U55_SWEEPS),
+    "u85": (operator_rules.U85_RULES, expression_rules.U85_SWEEPS),
 }
 
 

@@ -79,8 +79,9 @@ def oversized_rescale(expr: ir.Expr, ranges: Ranges) -> ir.Expr | None:
     if expr.kind != "rescale":
         return None
     (x,), (zero_point, rescale) = expr.args, expr.detail
-    reach = max(abs(end - zero_point) for end in ranges[x])
-    if takes(rescale, reach) and (gives(rescale) or expr.dtype == ir.UINT8):
+    least, most = (end - zero_point for end in ranges[x])
+    reach = max(-least, most)
+    if takes(rescale, max(-1 - least, most)) and (gives(rescale) or expr.dtype == ir.UINT8):
         return None
     x = x.cast(ir.INT32) - zero_point if zero_point else x.cast(ir.INT32)
     if rescale.factor != 1:
@@ -93,4 +94,4 @@ def oversized_rescale(expr: ir.Expr, ranges: Ranges) -> ir.Expr | None:
 
 
 SIMPLIFICATIONS = (fold_zero_point, fold_narrowing, narrow_extreme)
-EXPRESSION_RULES = (unsigned_cast, unsigned_rescale, oversized_rescale)
+LEGALIZATIONS = (unsigned_cast, unsigned_rescale, oversized_rescale)

@@ -113,9 +113,15 @@ def sum_by_convolution(r: Rewriter, op: ir.Pool, x: ir.Tensor) -> ir.Tensor | No
     """AVG_POOL2D rounds to the input's grid, whereas a sum is rounded once, to the output's."""
     if op.kind != "sum":
         return None
-    channels, rescale = x.shape[3], op.rescale
+    channels = x.shape[3]
     ones = np.ones((channels, *op.window.kernel, 1), np.int8)
     conv = ir.Conv(ones, np.zeros(channels, np.int64), op.window, channels, op.zero_point)
+    return pooled(r, conv, x, op.rescale)
+
+
+def pooled(r: Rewriter, conv: ir.Conv, x: ir.Tensor, rescale: ir.Rescale | None) -> ir.Tensor:
+    """`conv` with a pool's rescale, which may vary by pixel or have too many bits to be its own."""
+    channels = len(conv.weight)
     if rescale is None:
         return r.add(conv, x)
     if rescale.multiplier.ndim == 0:

@@ -23,7 +23,7 @@ def unscaled(rescale: ir.Rescale) -> ir.Rescale:
 
 
 def takes(rescale: ir.Rescale, reach: int) -> bool:
-    """Whether a 32-bit RESCALE is defined for every input within `reach` of zero."""
+    """Whether a 32-bit RESCALE is defined for every input from `-1 - reach` to `reach`."""
     return reach < 2 ** (int(rescale.shift.min()) - 1)
 
 

@@ -10,7 +10,7 @@ from quantport.passes.rewriting import remove_dead_nodes
 from quantport.targets.integer import IntegerBuild
 from quantport.targets.interface import Costs, LayerCost, Request
 from quantport.targets.tosa.engine import REFERENCE_MODEL
-from quantport.targets.tosa.expression_rules import EXPRESSION_RULES, SIMPLIFICATIONS
+from quantport.targets.tosa.expression_rules import LEGALIZATIONS, SIMPLIFICATIONS
 from quantport.targets.tosa.operator_rules import OPERATOR_RULES
 from quantport.targets.tosa.rewriter import (
     ExpressionRule,
@@ -24,7 +24,7 @@ from quantport.targets.tosa.translate import translate
 def legalize(
     graph: ir.Graph,
     operator_rules: OperatorRules = OPERATOR_RULES,
-    *sweeps: Sequence[ExpressionRule],
+    sweeps: Sequence[Sequence[ExpressionRule]] = (SIMPLIFICATIONS, LEGALIZATIONS),
 ) -> ir.Graph:
     """The same results from only what `translate` spells. An NPU has further rules."""
     if graph.states:
@@ -35,9 +35,8 @@ def legalize(
             "nothing between calls. Pass the buffer as an input and return it as an output."
         )
     graph = remove_dead_nodes(rewrite_operators(graph, operator_rules))
-    graph = rewrite_expressions(graph, *SIMPLIFICATIONS)
-    for further in sweeps or [()]:
-        graph = rewrite_expressions(graph, *EXPRESSION_RULES, *further)
+    for rules in sweeps:
+        graph = rewrite_expressions(graph, *rules)
     ir.verify(graph)
     return graph
 
