@@ -27,6 +27,7 @@ def any_conv(net, x, outputs, window=None, groups=1):
     """Mostly int8 to int8, with rescales that need one to many pieces."""
     gains = [{"gain": gain, "clamp": net.pick(False, True)} for gain in (1, 1, 1, 4, 300, 1e-5)]
     others = [{"weights": (-128, 127)}, {"bias": 2**24}, {"rescaled": False}]
+    others += [{"weights": (-8, 7)}] * 2
     other_type = {"dtype": net.pick(UINT8, INT16), "gain": 0.2}
     net.output(net.conv(x, outputs, window, groups, **net.pick(*gains, *others, other_type)))
 
@@ -113,6 +114,51 @@ def test_rescales_on_both_sides_of_their_steps():
             net.case(ir.Conv(np.ones((24, 1, 1, 1), INT8), bias, ir.Window(), 1, 0, rescale), x)
     ramp = np.arange(-128, 128, dtype=INT8).reshape(x.shape)
     assert routines(check(net, CORE, quick, inputs=[[ramp]]), "product") > 24
+
+
+@pytest.mark.parametrize("pixels", [1, 7])
+def test_4_bit_weights_take_half_the_flash(pixels):
+    net = Layers()
+    for outputs in 1, 2, 7, 8, 19:
+        for zero_point in -128, 5:
+            x = net.input((1, 1, pixels, net.between(200, 210)))
+            net.output(net.conv(x, outputs, weights=(-8, 7), zero_point=zero_point))
+    x = net.input((1, 1, pixels, 200))
+    for end in -8, 7:
+        weight, rescale = np.full((2, 1, 1, 200), end, INT8), ir.Rescale.by([2**-11] * 2, INT8)
+        net.case(ir.Conv(weight, np.zeros(2, np.int64), ir.Window(), 1, 0, rescale), x)
+    ends = [[np.full(x.shape, end, INT8) for x in net.ranges] for end in (-128, 127)]
+    steps = check(net, CORE, quick, inputs=[net.draw(), *ends]).program.steps
+    assert sum(step.flash for step in steps) < 0.7 * sum(s.node.op.weight.size for s in steps)
+
+
+def test_sums_and_differences():
+    """Every pair of inputs, and then short tensors. Other forms go to the portable kernel."""
+    net = Layers()
+    a, b = net.input((256, 256)), net.input((256, 256))
+
+    def joined(multiplier=2**30, shift=10):
+        terms = []
+        for index in net.pick((0, 1), (1, 0)):
+            factor = np.array(net.between(0, 2**21 - 1) << 10)
+            widen = ir.Rescale(factor, np.array(shift), INT32, 0, *ir.limits(INT32))
+            terms.append(ir.operand(index, INT8).rescale(widen, net.zero_point(INT8)))
+        ends = net.pick((-128, 127), sorted(net.values(2, INT8).tolist()))
+        narrow = np.array(multiplier), np.array(net.pick(50, 51)), INT8, net.zero_point(INT8)
+        total = net.pick(terms[0] + terms[1], terms[0] - terms[1])
+        return ir.Map(total.rescale(ir.Rescale(*narrow, *ends)))
+
+    for _ in range(6):
+        net.case(joined(), a, b)
+    grid = np.meshgrid(*[np.arange(-128, 128, dtype=INT8)] * 2)
+    assert set(kernels(check(net, CORE, quick, inputs=[list(grid)]))) == {"add"}
+
+    net = Layers()
+    for size in 1, 2, 3, 9, 250, 1001:
+        net.case(joined(), net.input((size,)), net.input((size,)))
+    for op, other in (joined(multiplier=2**30 + 1), 9), (joined(shift=11), 9), (joined(), 1):
+        net.case(op, net.input((9,)), net.input((other,)))
+    assert kernels(check(net, CORE, HOST, M0)).count("add") == 6
 
 
 def test_long_products_call_no_library():

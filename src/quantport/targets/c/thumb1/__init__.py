@@ -3,11 +3,12 @@
 from quantport import ir
 from quantport.targets.c.kernel import InstructionSet
 from quantport.targets.c.portable import PORTABLE
-from quantport.targets.c.thumb1 import conv, dense, depthwise
+from quantport.targets.c.thumb1 import add, conv, dense, depthwise
 
 THUMB1 = InstructionSet(
     {
         ir.Conv: [depthwise.depthwise, conv.paired_conv, dense.dense],
+        ir.Map: [add.add],
     },
     libraries=["thumb1/instructions.c", "thumb1/helpers.c"],
     base=PORTABLE,

@@ -1,94 +1,111 @@
 """A vector times a matrix: dense layers, and the convolutions that cannot use pairs.
 
-No weight is used twice, so none is unpacked. A word holds the weights of four outputs, offset by
-128. Sum `i` takes `x * (word >> 8 * i)`, and so exceeds output `i` by 256 times sum `i + 1`, which
-is taken off at the end. All of it holds modulo 2**32, so overflow on the way does no harm.
+No weight is used twice, so none is unpacked. A word holds the unsigned weights of four outputs.
+Sum `i` takes `x * (word >> 8 * i)`, and so exceeds output `i` by 256 times sum `i + 1`, which is
+taken off at the end. All of it holds modulo 2**32, so overflow on the way does no harm. With
+4-bit weights a word serves eight outputs in the same way.
 """
+
+from functools import partial
 
 import numpy as np
 
 from quantport import ir
 from quantport.targets.c.epilogue import Epilogue, folded_bias
 from quantport.targets.c.kernel import Code
-from quantport.targets.c.loops import WORTH_UNROLLING, View, nest
+from quantport.targets.c.loops import View, nest
 from quantport.targets.c.patches import Patches
 from quantport.targets.c.syntax import render
-from quantport.targets.c.thumb1.routine import HIGH, Pointer, Routine
+from quantport.targets.c.thumb1.routine import HIGH, MAX_OFFSET, Pointer, Routine, best_unrolled
 from quantport.targets.c.unit import Unit
-from quantport.targets.c.windows import Geometry
+from quantport.targets.c.weights import is_4_bit
 
 _SUMS = ("r6", "r7", *HIGH)
 _TILE = len(_SUMS)
-_OFFSET = 128
 
 
 def dense(op: ir.Conv, node: ir.Node, unit: Unit) -> Code | None:
-    g, epilogue = Geometry.of(op.window, node), Epilogue.of_conv(op, node)
-    if epilogue.accumulator != ir.INT32 or 1 < op.groups == g.channels:
+    x, epilogue = node.inputs[0], Epilogue.of_conv(op, node)
+    if epilogue.accumulator != ir.INT32 or 1 < op.groups == x.shape[3]:
         return None
-    direct = op.window.kernel == (1, 1) and not (g.y.padded or g.x.padded)
-    patches = Patches.of(op, node, g.input.dtype)
-    matrix = patches.matrix()
-    outputs, depth = patches.outputs, patches.depth
-    # An input that cannot be negative is most often a ReLU's, and so half of it is zeros.
+    patches = Patches.of(op, node, x.dtype).in_strips_of(1)
+    g, depth = patches.geometry, patches.depth
+    bits = 4 if is_4_bit(op.weight) else 8
+    offset = 2 ** (bits - 1)
+    # An input that cannot be negative is most often a ReLU's, and so about half of it is zeros.
     sparse = op.zero_point == -128
 
-    routines = {}
-    for count, calls in (_TILE, outputs // _TILE), (outputs % _TILE, 1):
-        if count and calls:
-            options = (_sums(g.input.dtype, depth, count, sparse, n) for n in (1, 2, 4, 8))
-            best = min(options, key=lambda r: r.cost(calls * op.groups * g.pixels))
-            routines[count] = best.define(unit, "sums")
-    weights = np.stack([_packed(rows) for rows in np.split(matrix, op.groups)])
-    biases = op.bias - _OFFSET * 128 * depth if sparse else folded_bias(op)
+    whole, rest = divmod(patches.outputs, _TILE)
+    routines = {
+        count: best_unrolled(
+            partial(_sums, x.dtype, depth, count, bits, sparse), tiles * op.groups * g.pixels
+        ).define(unit, "sums")
+        for count, tiles in ((_TILE, whole), (rest, 1))
+        if count and tiles
+    }
+    codes = (patches.matrix().astype(np.int16) + offset).astype(np.uint8)
+    weights = np.stack([_packed(rows, bits) for rows in np.split(codes, op.groups)])
+    biases = op.bias - offset * 128 * depth if sparse else folded_bias(op)
     constants = {"weights": weights, **epilogue.constants}
     if biases.any():
         constants["biases"] = biases.astype(np.uint32)
-    unroll = depth * op.groups * g.pixels >= WORTH_UNROLLING // 4
-    total = nest((depth,), [View("vector", (1,))], _add_up, index="k", unroll=unroll)
-    values = {"op": op, "g": g, "p": patches, "tile": _TILE, "constants": constants}
-    values |= {"epilogue": epilogue, "routines": routines, "total": total, "direct": direct}
-    name = "dense" if op.weight.shape[1:] == (1, 1, g.input.size) else "conv"
+    direct = op.window.kernel == (1, 1) and not (g.y.padded or g.x.padded)
+    body = render(
+        "thumb1/dense.c.j2",
+        p=patches,
+        direct=direct,
+        tile=_TILE,
+        bits=bits,
+        routines=routines,
+        constants=constants,
+        epilogue=epilogue,
+        add_up=nest((depth,), [View("vector", (1,))], _add_up, index="k", unroll=True),
+    )
+    name = "dense" if op.weight.shape[1:] == (1, 1, x.size) else "conv"
     if direct:
-        return Code(name, render("thumb1/dense.c.j2", **values), constants, overlaps=g.overlaps())
-    return patches.in_strips_of(1).code(name, render("thumb1/dense.c.j2", **values), constants)
+        return Code(name, body, constants, overlaps=g.overlaps())
+    return patches.code(name, body, constants)
 
 
 def _add_up(views: list[View]) -> str:
     return f"excess += (uint32_t){views[0]};"
 
 
-def _packed(rows: np.ndarray) -> np.ndarray:
-    """Tile by tile, with the weights that one input meets side by side."""
-    tiles = [rows[first : first + _TILE].T.ravel() for first in range(0, len(rows), _TILE)]
-    return np.concatenate([*tiles, np.zeros(-rows.size % 4, np.int8)]).view(np.uint8) ^ _OFFSET
+def _packed(codes: np.ndarray, bits: int) -> np.ndarray:
+    """Tile by tile, with the weights that one input meets side by side, in whole words."""
+    if bits == 4:
+        codes = np.pad(codes, ((0, len(codes) % 2), (0, 0)))
+        codes = codes[0::2] | codes[1::2] << 4
+    size = _TILE * bits // 8
+    tiles = [codes[first : first + size].T.ravel() for first in range(0, len(codes), size)]
+    return np.pad(np.concatenate(tiles), (0, -codes.size % 4))
 
 
-def _sums(dtype: np.dtype, depth: int, count: int, sparse: bool, unroll: int) -> Routine:
+def _sums(dtype: np.dtype, depth: int, count: int, bits: int, sparse: bool, unroll: int) -> Routine:
     """Takes the vector, a tile's weights, and where to store its `count` sums."""
     r, sums = Routine(), _SUMS[:count]
     vector, weights, x, t, word, other = Pointer("r0"), Pointer("r1"), "r2", "r3", "r4", "r5"
+    # Only a whole tile keeps its weights aligned for words.
+    load, size = ("LDR", 4) if count == _TILE else ("LDRB", 1)
+    shared = 8 * size // bits
+    loads = [sums[first : first + shared] for first in range(0, count, shared)]
+
+    def multiply(codes: str, totals: tuple[str, ...]) -> None:
+        for index, total in reversed(list(enumerate(totals))):
+            if index:
+                r("LSRS", t, codes, bits * index)
+            r("MULS", t if index else codes, x)
+            r("ADD", total, t if index else codes)
+
     output = r.save("r2")
     r("MOVS", t, 0)
     for total in sums:
         r("MOV", total, t)
     if sparse:
         r("MOVS", other, 128)
-
-    def multiply(factor: str, total: str) -> None:
-        r("MULS", factor, x)
-        r("ADD", total, factor)
-
-    def multiply_four(word: str, totals: tuple[str, ...]) -> None:
-        for index in 3, 2, 1:
-            r("LSRS", t, word, 8 * index)
-            multiply(t, totals[index])
-        multiply(word, totals[0])
-
     for _ in r.repeat(depth, unroll, vector, dtype.itemsize, t, weights):
         skip = r.label()
-        if weights.lead + count > 32 and count < _TILE:
-            r.settle(weights, t)  # before the branch, so that both ways agree
+        r.reach(weights, 0, (MAX_OFFSET + 1 - len(loads)) * size, t)  # for both ways of the branch
         if sparse:
             r.access("LDRB", x, vector, 0, t)
             r("EORS", x, other)
@@ -97,29 +114,25 @@ def _sums(dtype: np.dtype, depth: int, count: int, sparse: bool, unroll: int) ->
             r("MOVS", t, vector.lead)
             r("LDRSB" if dtype == ir.INT8 else "LDRSH", x, vector.register, t)
         vector.lead += dtype.itemsize
-        if count < _TILE:
-            for index, total in enumerate(sums):
-                r("LDRB", t, weights.register, weights.lead + index)
-                multiply(t, total)
-            weights.lead += count
-        elif sparse:
-            for first in 0, 4:
-                r("LDR", word, weights.register, weights.lead + first)
-                multiply_four(word, sums[first:])
-            weights.lead += count
-        else:
+        if (load, len(loads), sparse) == ("LDR", 2, False):
             r("LDM2", weights.register, word, other)
-            multiply_four(word, sums)
-            multiply_four(other, sums[4:])
+            multiply(word, loads[0])
+            multiply(other, loads[1])
+            continue
+        for totals in loads:
+            r(load, word, weights.register, weights.lead)
+            multiply(word, totals)
+            weights.lead += size
         if sparse:
             r("LABEL", skip)
 
     r("RESTORE", x, output)
-    for index, total in enumerate(sums):
-        r("MOV", word, total)
-        if count == _TILE and index % 4 < 3:
-            r("MOV", t, sums[index + 1])
-            r("LSLS", t, t, 8)
-            r("SUB", word, t)
-        r("STM", x, word)
+    for totals in loads:
+        for total, above in zip(totals, [*totals[1:], None], strict=True):
+            r("MOV", word, total)
+            if above:
+                r("MOV", t, above)
+                r("LSLS", t, t, bits)
+                r("SUB", word, t)
+            r("STM", x, word)
     return r

@@ -6,7 +6,8 @@ Horner's rule joins the pieces, lowest first, and leaves the result in the top b
 It drops only bits that the final shift would drop.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,7 +67,7 @@ class Finish:
         """Stores the results `pitch` apart, from the address in the slot `output`, which then moves
         by `advance` and is left in OUTPUT too. TABLE passes the channel's last word."""
         span, upper, top, offset, a, t, to = "r0", "r2", "r3", "r4", "r5", "r6", Pointer(OUTPUT)
-        lower, low, high = self.pieces - 1, self.rescale.low, self.rescale.high
+        lower = self.pieces - 1
         r("LDM2", TABLE, upper, top)
         r("LSRS", span, upper, self.width)
         r("LSLS", upper, upper, 32 - self.width)
@@ -76,23 +77,11 @@ class Finish:
         if lower:  # the lower pieces need its register
             r("SUBS", TABLE, 4)
         for index, total in enumerate(sums):
-            inside, done = r.label(), r.label()
             r("MOV", a, total)
-            r("CMP", a, span)
-            r("BLO", inside, "f")
-            if high - low == 255:
-                r("LSRS", a, a, 31)
-            else:
-                r("ASRS", a, a, 31)
-                r("MOVS", t, (low - high) % 256)
-                r("ANDS", a, t)
-            r("ADDS", a, high % 256)
-            r("B", done, "f")
-            r("LABEL", inside)
-            self._multiply(r, a, upper, top, t)
-            r("ADD", a, offset)
-            r("LSRS", a, a, _FRACTION)
-            r("LABEL", done)
+            with saturate(r, a, span, self.rescale, t):
+                self._multiply(r, a, upper, top, t)
+                r("ADD", a, offset)
+                r("LSRS", a, a, _FRACTION)
             r.access("STRB", a, to, index * pitch, t)
         to.lead += advance
         r.settle(to, t)
@@ -118,6 +107,25 @@ class Finish:
             r("LDR", top, TABLE, 0)
         r("MULS", a, top)
         r("ADD", a, t)
+
+
+@contextmanager
+def saturate(r: Routine, x: str, span: str, rescale: ir.Rescale, spare: str) -> Iterator[None]:
+    """Runs its body if `0 <= x < span`, and else leaves that end of the clamp in x's low byte."""
+    inside, done = r.label(), r.label()
+    r("CMP", x, span)
+    r("BLO", inside, "f")
+    if rescale.high - rescale.low == 255:
+        r("LSRS", x, x, 31)
+    else:
+        r("ASRS", x, x, 31)
+        r("MOVS", spare, (rescale.low - rescale.high) % 256)
+        r("ANDS", x, spare)
+    r("ADDS", x, rescale.high % 256)
+    r("B", done, "f")
+    r("LABEL", inside)
+    yield
+    r("LABEL", done)
 
 
 def _first_sums(rescale: ir.Rescale, result: int, bound: int) -> np.ndarray:

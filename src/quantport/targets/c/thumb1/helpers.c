@@ -32,10 +32,3 @@ static int32_t qp_rescale(
     y += (int64_t)(qp_extract(top, bottom, shift - 1) & 1) + zero_point;
     return y < low ? low : y > high ? high : (int32_t)y;
 }
-
-/* Stores bytes 0 and 2 of a word as `low + 65536 * high`, and then bytes 1 and 3 likewise. */
-static QP_INLINE void qp_pair_bytes(qp_word *into, uint32_t bytes) {
-    bytes ^= 0x80808080;
-    into[0] = (bytes & 0x00ff00ff) - 0x00800080;
-    into[1] = (bytes >> 8 & 0x00ff00ff) - 0x00800080;
-}

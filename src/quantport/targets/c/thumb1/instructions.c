@@ -24,7 +24,8 @@
     uintptr_t r0 = (uintptr_t)x, r1 = (uintptr_t)table, r2 = (uintptr_t)y, r3 = n, r4 = 0, r5 = 0, \
         r6 = 0, r7 = 0, r8 = 0, r9 = 0, r10 = 0, r11 = 0, r12 = 0, lr = 0
 #define QP_LEAVE(words) QP_DO("add sp, #4 * " #words "\n\tpop {r4-r7, pc}", \
-    (void)(r0 | r1 | r2 | r3 | r4 | r5 | r6 | r7 | r8 | r9 | r10 | r11 | r12 | lr | carry | result))
+    (void)(r0 | r1 | r2 | r3 | r4 | r5 | r6 | r7 | r8 | r9 | r10 | r11 | r12 | lr | carry | result); \
+    (void)stack)
 #define QP_SAVE(t, slot) QP_DO("str " #t ", [sp, #4 * " #slot "]", stack[slot] = t)
 #define QP_RESTORE(t, slot) QP_DO("ldr " #t ", [sp, #4 * " #slot "]", t = stack[slot])
 
@@ -44,6 +45,7 @@
 #define QP_LDR(t, n, i) QP_DO("ldr " #t ", [" #n ", #" #i "]", t = *(const qp_word *)(n + i))
 #define QP_LDRB(t, n, i) QP_DO("ldrb " #t ", [" #n ", #" #i "]", t = *(const uint8_t *)(n + i))
 #define QP_STRB(t, n, i) QP_DO("strb " #t ", [" #n ", #" #i "]", *(uint8_t *)(n + i) = (uint8_t)t)
+#define QP_STRB_AT(t, n, m) QP_DO("strb " #t ", [" #n ", " #m "]", *(uint8_t *)(n + m) = (uint8_t)t)
 #define QP_LDRSB(t, n, m) QP_DO("ldrsb " #t ", [" #n ", " #m "]", t = (uintptr_t)*(const int8_t *)(n + m))
 #define QP_LDRSH(t, n, m) QP_DO("ldrsh " #t ", [" #n ", " #m "]", t = (uintptr_t)*(const int16_t *)(n + m))
 

@@ -4,19 +4,36 @@ Compilers do not keep sums in the high registers, which only `mov`, `add` and `c
 A routine does, and is the same at every optimization level.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from quantport.targets.c.unit import Unit
 
 HIGH = ("r12", "lr", "r8", "r9", "r10", "r11")  # the first two are free to use
-CYCLES_PER_BYTE = 8  # what code must save in one inference to earn its flash
-_MAX_IMMEDIATE, _MAX_OFFSET = 255, 31  # the offset counts elements
-_SHORT_BRANCH = 124  # instructions that a conditional branch can go back over
+# To earn its flash, a byte of code must save some cycles and a share of its routine's time.
+_CYCLES_PER_BYTE, _SHARE_PER_BYTE = 4, 0.01 / 250
+MAX_IMMEDIATE, MAX_OFFSET = 255, 31  # the offset counts elements
+_SHORT_BRANCH, _LONG_BRANCH = 124, 1020  # instructions that BNE and B can go back over
+_UNROLLINGS = (1, 2, 4, 8)
 _CALL_CYCLES = 30
 _CYCLES = {"LABEL": 0, "LDM2": 3, "STM2": 3} | dict.fromkeys(
-    ("SAVE", "RESTORE", "LDM", "STM", "LDR", "LDRB", "LDRSB", "LDRSH", "STRB", "B", "BNE"), 2
+    (
+        "SAVE",
+        "RESTORE",
+        "LDM",
+        "STM",
+        "LDR",
+        "LDRB",
+        "LDRSB",
+        "LDRSH",
+        "STRB",
+        "STRB_AT",
+        "B",
+        "BNE",
+    ),
+    2,
 )
 
 
@@ -36,7 +53,7 @@ class Routine:
 
     def __init__(self) -> None:
         self._code: list[tuple[str, tuple[str | int, ...]]] = []
-        self._slots = self._labels = 0
+        self._slots = self._labels = self._longest_loop = 0
         self._passes, self._cycles = 1.0, 0.0
 
     def __call__(self, name: str, *operands: str | int) -> None:
@@ -67,12 +84,12 @@ class Routine:
                 self("ADDS", register, number >> left)
 
     def add(self, register: str, number: int, spare: str) -> None:
-        if abs(number) > 2 * _MAX_IMMEDIATE:
+        if abs(number) > 2 * MAX_IMMEDIATE:
             self.constant(spare, abs(number))
             self("ADD" if number > 0 else "SUB", register, spare)
             return
-        for done in range(0, abs(number), _MAX_IMMEDIATE):
-            piece = min(abs(number) - done, _MAX_IMMEDIATE)
+        for done in range(0, abs(number), MAX_IMMEDIATE):
+            piece = min(abs(number) - done, MAX_IMMEDIATE)
             self("ADDS" if number > 0 else "SUBS", register, piece)
 
     def settle(self, pointer: Pointer, spare: str, lead: int = 0) -> None:
@@ -80,10 +97,14 @@ class Routine:
         self.add(pointer.register, pointer.lead - lead, spare)
         pointer.lead = lead
 
+    def reach(self, pointer: Pointer, offset: int, limit: int, spare: str) -> None:
+        """Brings the register to at most `limit` bytes before an offset from the pointer."""
+        if not 0 <= pointer.lead + offset <= limit:
+            self.settle(pointer, spare, -offset)
+
     def access(self, name: str, register: str, at: Pointer, offset: int, spare: str) -> None:
         """LDRB, STRB or LDR, at any offset."""
-        if not 0 <= at.lead + offset <= _MAX_OFFSET * (4 if name == "LDR" else 1):
-            self.settle(at, spare, -offset)
+        self.reach(at, offset, MAX_OFFSET * (4 if name == "LDR" else 1), spare)
         self(name, register, at.register, at.lead + offset)
 
     def end(self, register: str, distance: int, spare: str) -> int:
@@ -101,6 +122,7 @@ class Routine:
         yield
         self("RESTORE", spare, end)
         self("CMP", register, spare)
+        self._longest_loop = max(self._longest_loop, len(self._code) - start)
         if len(self._code) - start <= _SHORT_BRANCH:
             self("BNE", top, "b")
         else:
@@ -129,12 +151,15 @@ class Routine:
 
     def cost(self, calls: float) -> float:
         """Cycles over so many calls, plus the price of the flash."""
-        return (self._cycles + _CALL_CYCLES) * calls + 2 * len(self._code) * CYCLES_PER_BYTE
+        if self._longest_loop > _LONG_BRANCH:
+            return math.inf
+        cycles, size = (self._cycles + _CALL_CYCLES) * calls, 2 * len(self._code)
+        return cycles + size * (_CYCLES_PER_BYTE + _SHARE_PER_BYTE * cycles)
 
     def define(self, unit: Unit, stem: str) -> str:
         used = {operand for _, operands in self._code for operand in operands}
         kept = list(enumerate((name for name in HIGH[2:] if name in used), self._slots))
-        words = self._slots + len(kept)
+        words = max(self._slots + len(kept), 1)
         lines = [
             f"QP_ENTER({words})",
             *(f"QP_MOV(r4, {name}) QP_SAVE(r4, {slot})" for slot, name in kept),
@@ -143,3 +168,8 @@ class Routine:
             f"QP_LEAVE({words})",
         ]
         return unit.function(stem, "QP_ARGUMENTS", "\n".join(lines), "QP_ROUTINE void")
+
+
+def best_unrolled(build: Callable[[int], Routine], calls: float) -> Routine:
+    """The routine that costs least over so many calls. `build` is told how far to unroll."""
+    return min(map(build, _UNROLLINGS), key=lambda routine: routine.cost(calls))
