@@ -42,7 +42,7 @@ def fenced(monkeypatch):
             return qemu("gcc", "-O0")(with_alignment_checks(module), calls)
 
         generated = check(net, "fenced", runner, inputs=[net.draw(), *extremes])
-        return generated.module.source.count("QP_ASSEMBLY void")
+        return generated.module.source.count("QP_HELIUM void")
 
     return run
 
@@ -183,6 +183,15 @@ def test_expressions_broadcasts_and_reductions(fenced):
         net.case(ir.Reduce("sum", axes, a - b, net.pick(None, net.rescale(0.01, INT8))), x, y)
         net.case(ir.Reduce("max", axes, operand(0, dtype)), x)
         net.case(ir.Map(((a * 3 + b) * (a >> 9)).rescale(net.rescale(0.01, dtype))), x, y)
+    for count in 4, 7, 8:  # from the fifth argument on, they arrive on the stack
+        terms = (operand(i, INT8).cast(INT32) * (i + 2) for i in range(count))
+        shapes = (net.pick((3, 1, 5), (3, 4, 1), (1, 4, 5), (3, 4, 5)) for _ in range(count))
+        net.case(ir.Map(sum(terms, ir.literal(7, INT32))), *map(net.input, shapes))
+    x, word = net.input((30,), INT32), operand(0, INT32)
+    for low, high in (-128, 127), (-32768, 32767), (0, 255), (90, 20):
+        clamped = (word >> 14).maximum(low).minimum(high)
+        net.case(ir.Map(clamped * 3), x)
+        net.case(ir.Map(clamped.cast(INT16)), x)
     for dtype in (INT8, UINT8, INT16) * 4:
         net.case(addition(net, dtype), net.input((50,), dtype), net.input((50,), dtype))
     assert fenced(net) > 40
@@ -209,7 +218,10 @@ def network(seed):
         x = net.conv(net.conv(x, 70, gain=2), 10, replace(SAME, stride=(2, 2)), gain=2)
         rescale = net.rescale(0.05 / ir.limits(dtype)[1], dtype, wide=dtype == INT16)
         sides = (net.add(ir.Reshape(shape), x) for shape in [(4, 18, 10), (4, 10, 18)])
-        net.case(ir.MatMul((0, 0), rescale), *sides)
+        y = net.add(ir.MatMul((0, 0), rescale), *sides)
+        terms = (operand(i, dtype).cast(INT32) for i in range(5))
+        others = (net.constant((1, 1, 18), dtype) for _ in range(4))
+        net.case(ir.Map(sum(terms, ir.literal(0, INT32))), y, *others)
     return net
 
 

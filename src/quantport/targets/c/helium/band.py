@@ -45,12 +45,17 @@ class Band:
             odd = (g.x.outputs // band.pixels) * (band.pixels % 2) + rest % 2
             row = strips * (band.cycles + per_strip) + (g.x.outputs + odd / 4) * per_pixel
             time = row * g.batch * g.y.outputs + bool(rest) * _ROUTINE_BYTES * CYCLES_PER_BYTE
-            # Without a copy, the output has to keep a strip away from the input.
-            ram = band.nbytes or band.pixels * min(self.pitch, g.output.nbytes // g.pixels)
-            return time * (1 + (ram + band.pixels * ram_per_pixel) / _RAM_PER_DOUBLING)
+            return time * band.penalty(ram_per_pixel)
 
         lengths = range(1, min(g.x.outputs, _LONGEST_STRIP) + 1)
         return min((replace(self, pixels=pixels) for pixels in lengths), key=cost)
+
+    def penalty(self, ram_per_pixel: int) -> float:
+        """The factor on a kernel's time that its RAM is worth."""
+        # Without a copy, the output has to keep a strip away from the input.
+        distance = min(self.pitch, self.geometry.output.nbytes // self.geometry.pixels)
+        ram = (self.nbytes or self.pixels * distance) + self.pixels * ram_per_pixel
+        return 1 + ram / _RAM_PER_DOUBLING
 
     @property
     def pixel(self) -> int:

@@ -96,7 +96,8 @@ class _Plan:
     def cost(self) -> float:
         routines = [self.product.routine, *[self.gather(self.band.pixels)] * self.gathered]
         calls = self.band.strips * self.op.groups
-        return self.band.cycles * self.band.strips + sum(r.cost(calls) for r in routines)
+        time = self.band.cycles * self.band.strips + sum(r.cost(calls) for r in routines)
+        return time * self.band.penalty(self.patch_bytes * self.gathered)
 
     def gather(self, pixels: int) -> Routine:
         """Of (band, patches). What a store writes past its run, the next one overwrites."""

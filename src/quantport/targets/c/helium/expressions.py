@@ -14,7 +14,9 @@ from quantport import ir
 from quantport.ir.expr import INTERPOLATION_BITS
 from quantport.targets.c.helium import finish
 from quantport.targets.c.helium.routine import Pointer, Routine
-from quantport.targets.c.integers import LEAST, MOST
+from quantport.targets.c.integers import LEAST, MOST, SATURATION_BITS
+
+_UNBOUNDED = LEAST, MOST
 
 
 class Unsupported(Exception):
@@ -23,7 +25,7 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class Lanes:
-    """`(vector * factor + offset) >> shift`, clamped if `clamps`, which lies in `low` to `high`.
+    """`(vector * factor + offset) >> shift`, clamped to `bounds`, which lies in `low` to `high`.
 
     A constant has no vector. Whatever is given a value may overwrite its vector.
     """
@@ -34,7 +36,7 @@ class Lanes:
     factor: int = 1
     offset: int = 0
     shift: int = 0
-    clamps: bool = False
+    bounds: tuple[int, int] = _UNBOUNDED
 
     def within(self, *ends: int) -> "Lanes":
         """The IR promises that every value fits int32, so wrapping on the way does no harm."""
@@ -67,15 +69,15 @@ class Vectorizer:
 
     def narrowed(self, x: Lanes, dtype: np.dtype) -> str:
         """A vector whose lanes end in the results."""
-        if not x.clamps or dtype == ir.INT32:
+        if x.bounds == _UNBOUNDED or dtype == ir.INT32:
             return self.plain(x)
         late = min(max(x.shift - finish.NARROWING_SHIFT, 0), finish.LATE_SHIFT)
         late *= dtype.itemsize == 1
         early = x.shift - late
         rounding = (1 << early >> 1) + (1 << late >> 1 << early)  # that `narrow` will add
-        total = self.plain(replace(x, offset=x.offset - rounding, shift=0, clamps=False))
+        total = self.plain(replace(x, offset=x.offset - rounding, shift=0, bounds=_UNBOUNDED))
         result = finish.narrow(self.r, [total], dtype, early, 0, late)
-        finish.clamp(self.r, [result], dtype, x.low, x.high)
+        finish.clamp(self.r, [result], dtype, *np.clip(x.bounds, *ir.limits(dtype)).tolist())
         return result
 
     def plain(self, x: Lanes) -> str:
@@ -88,15 +90,18 @@ class Vectorizer:
             r.emit("vadd.i32", vector, vector, r.scalar(x.offset))
         if x.shift:
             r.emit("vshr.s32", vector, vector, x.shift)
-        if x.clamps:
-            finish.clamp(r, [vector], ir.INT32, x.low, x.high)
+        if bits := SATURATION_BITS.get(x.bounds):
+            r.emit("vqshl.s32", vector, vector, 32 - bits)
+            r.emit("vshr.s32", vector, vector, 32 - bits)
+        else:
+            finish.clamp(r, [vector], ir.INT32, *x.bounds)
         return vector
 
     def settled(self, x: Lanes) -> Lanes:
         return Lanes(self.plain(x), x.low, x.high)
 
     def affine(self, x: Lanes, factor: int = 1, offset: int = 0) -> Lanes:
-        x = self.settled(x) if x.shift or x.clamps else x
+        x = self.settled(x) if x.shift or x.bounds != _UNBOUNDED else x
         ends = x.low * factor + offset, x.high * factor + offset
         return replace(x, factor=x.factor * factor, offset=x.offset * factor + offset).within(*ends)
 
@@ -110,6 +115,13 @@ class Vectorizer:
         x = self.plain(a)
         self.r.emit(name, x, x, *operands)
         return Lanes(x)
+
+    def extreme(self, name: str, pick: Callable[[int, int], int], a: Lanes, b: Lanes) -> Lanes:
+        if a.vector and not b.vector:
+            result = replace(a, bounds=(pick(a.bounds[0], b.offset), pick(a.bounds[1], b.offset)))
+        else:
+            result = self.binary(name, a, b)
+        return result.within(pick(a.low, b.low), pick(a.high, b.high))
 
     # One method for each of `ir.PRIMITIVES` that can have an integer result and arguments.
 
@@ -147,10 +159,10 @@ class Vectorizer:
         return self.binary("vmul.i32", a, b).within(*_products(a, b))
 
     def _minimum(self, _: ir.Expr, a: Lanes, b: Lanes) -> Lanes:
-        return self.binary("vmin.s32", a, b).within(min(a.low, b.low), min(a.high, b.high))
+        return self.extreme("vmin.s32", min, a, b)
 
     def _maximum(self, _: ir.Expr, a: Lanes, b: Lanes) -> Lanes:
-        return self.binary("vmax.s32", a, b).within(max(a.low, b.low), max(a.high, b.high))
+        return self.extreme("vmax.s32", max, a, b)
 
     def _shift_left(self, _: ir.Expr, a: Lanes, b: Lanes) -> Lanes:
         return self.binary("vshl.s32", a, b) if b.vector else self.affine(a, 1 << b.offset)
@@ -207,7 +219,7 @@ class Vectorizer:
             result = Lanes(vector)
         if rescale.low <= low >> shift and high >> shift <= rescale.high:
             return result.within(low >> shift, high >> shift)
-        return replace(result, low=rescale.low, high=rescale.high, clamps=True)
+        return replace(result, bounds=(rescale.low, rescale.high)).within(rescale.low, rescale.high)
 
     def _lookup(self, expr: ir.Expr, x: Lanes) -> Lanes:
         index = self.plain(self.affine(x, offset=128))

@@ -2,7 +2,11 @@
 #if !defined(__GNUC__) || !defined(__ARM_FEATURE_MVE) || defined(__ARM_BIG_ENDIAN)
 #error "This file needs little-endian Helium: use GCC or Clang with -mcpu=cortex-m55 -mfloat-abi=hard."
 #endif
-#define QP_ASSEMBLY __attribute__((naked, noinline, no_instrument_function)) static
+#if __has_attribute(no_stack_protector)
+#define QP_HELIUM __attribute__((naked, noinline, no_instrument_function, no_stack_protector)) static
+#else
+#define QP_HELIUM __attribute__((naked, noinline, no_instrument_function)) static
+#endif
 #define QP_POINTER(name) const void *name __attribute__((unused))
 
 static QP_INLINE void qp_copy_bytes(void *to, const void *from, int32_t count) {

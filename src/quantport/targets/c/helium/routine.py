@@ -13,12 +13,13 @@ from functools import cached_property
 import numpy as np
 
 from quantport.targets.c.helium import schedule
+from quantport.targets.c.helium.frame import framed
 from quantport.targets.c.helium.schedule import Access, Instruction
 from quantport.targets.c.unit import Unit
 
 VECTOR, WORD = 16, 4  # bytes
 CYCLES_PER_BYTE = 0.5  # what code must save in one inference to earn its flash
-MAX_ARGUMENTS = 4
+MAX_ARGUMENTS = 8
 _CALL_CYCLES = 40
 _MAX_ADDEND, _MAX_LOOP_BYTES = 4095, 4094
 _SPILL = ("ldr", "str")
@@ -43,7 +44,7 @@ class Pointer:
 
 
 class Routine:
-    """A function of up to four pointers.
+    """A function of up to `MAX_ARGUMENTS` pointers.
 
     `reserved` registers are the caller's to use. The first is also the routine's `spare`, which it
     overwrites for a constant or a counter that finds no register of its own.
@@ -289,19 +290,10 @@ class Routine:
 
     def define(self, unit: Unit, stem: str) -> str:
         """Returns the function's name."""
-        used = set().union(*(this.uses for this in self._final))
-        saved = "".join(f"r{number}, " for number in range(4, 12) if f"r{number}" in used)
-        frames = [(f"push {{{saved}lr}}", f"pop {{{saved}pc}}")]
-        if high := [number for number in range(4, 8) if f"q{number}" in used]:
-            doubles = f"{{d8-d{2 * max(high) + 1}}}"
-            frames.append((f"vpush {doubles}", f"vpop {doubles}"))
-        if self._slots:
-            frames.append((f"sub sp, #{WORD * self._slots}", f"add sp, #{WORD * self._slots}"))
-        enter, leave = zip(*frames, strict=True)
-        lines = [*enter, *(line for this in self._final for line in this.lines), *leave[::-1]]
+        lines = framed(self._final, len(self.arguments), self._slots)
         body = "\n".join(["__asm__(", *(f'"{line}\\n"' for line in lines), ");"])
         parameters = ", ".join(f"QP_POINTER(p{n})" for n in range(len(self.arguments)))
-        return unit.function(stem, parameters, body, "QP_ASSEMBLY void")
+        return unit.function(stem, parameters, body, "QP_HELIUM void")
 
 
 def _setting(register: str, value: int, passes: int) -> list[Instruction]:
