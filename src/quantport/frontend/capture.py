@@ -1,7 +1,6 @@
 """Exports the source of a compile, and makes the graph functional and canonical."""
 
 import os
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +10,11 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from quantport.errors import QuantportError
+from quantport.export_speed import quick_tracing
 from quantport.frontend.archive import load
 from quantport.frontend.dialects import in_canonical_operators, is_canonical
+from quantport.limits import check_model
 from quantport.ops import NAMESPACES, register_kernels
-from quantport.recurrence import quick_tracing
 
 Source = nn.Module | ExportedProgram | str | os.PathLike[str]
 
@@ -41,6 +41,7 @@ def is_quantized(program: ExportedProgram) -> bool:
 
 def capture(source: Source, example_inputs: Any = None, dynamic_shapes: Any = None) -> Program:
     module, args, kwargs = _open(source, example_inputs)
+    check_model(module)
     examples = pytree.tree_leaves((args, kwargs))
     if not examples or not all(isinstance(example, Tensor) for example in examples):
         found = ", ".join(type(example).__name__ for example in examples) or "nothing"
@@ -50,8 +51,7 @@ def capture(source: Source, example_inputs: Any = None, dynamic_shapes: Any = No
         )
     args, kwargs = pytree.tree_map(lambda x: x.detach().contiguous().clone(), (args, kwargs))
     register_kernels()
-    with warnings.catch_warnings(), quick_tracing():
-        warnings.simplefilter("ignore")  # about PyTorch's own internals
+    with quick_tracing():
         try:
             original = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
             exported = original.run_decompositions({})

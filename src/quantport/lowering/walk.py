@@ -1,7 +1,6 @@
 """Walks the canonical graph and lowers each call."""
 
 import operator
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,9 @@ from torch.utils import _pytree as pytree
 import quantport.lowering.rules  # noqa: F401 (registers them)
 from quantport import ir
 from quantport.errors import QuantportError
+from quantport.export_speed import quick_tracing
 from quantport.frontend import Program, arguments
+from quantport.limits import check_tensor
 from quantport.lowering import boundary
 from quantport.lowering.builder import Builder
 from quantport.lowering.constants import fold, is_constant
@@ -21,7 +22,7 @@ from quantport.lowering.counting import count
 from quantport.lowering.curve import is_pointwise, trace_curve
 from quantport.lowering.registry import RULES
 from quantport.lowering.values import Constant, Floats, Quantized
-from quantport.recurrence import quick_tracing
+from quantport.nodes import layer_name
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def lower(program: Program) -> Lowered:
     inputs, buffers = [], []
     for spec in signature.input_specs:
         b = Builder(entry, node := nodes[spec.arg.name])
-        _require_static(b)
+        _check_shapes(b)
         if spec.target is None or spec.target in written:
             values[node] = boundary.Entry(b, node.meta["val"].dtype)
         if spec.target is None:
@@ -82,7 +83,7 @@ def _lower_call(b: Builder, values: dict[fx.Node, Any]) -> Any:
         if index >= len(results):
             raise b.refusal(f"result {index} is not supported", "Use the first result only")
         return results[index]
-    _require_static(b)
+    _check_shapes(b)
     if is_constant(b, values):
         return fold(b, values)
     if whole := count(b, values):
@@ -102,7 +103,7 @@ def _lower_call(b: Builder, values: dict[fx.Node, Any]) -> Any:
     )
 
 
-def _require_static(b: Builder) -> None:
+def _check_shapes(b: Builder) -> None:
     for result in pytree.tree_leaves(b.node.meta.get("val")):
         sizes = result.shape if isinstance(result, torch.Tensor) else [result]
         if any(isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) for size in sizes):
@@ -110,6 +111,8 @@ def _require_static(b: Builder) -> None:
                 "its shape or value is not fixed, and this target plans all memory ahead",
                 "Compile without dynamic_shapes, and avoid shapes that depend on the data",
             )
+        if isinstance(result, torch.Tensor):
+            check_tensor(layer_name(b.node), sizes)
 
 
 def _live_calls(graph: fx.Graph) -> list[fx.Node]:
@@ -136,6 +139,5 @@ def _decompose(exported: ExportedProgram) -> ExportedProgram:
     if not any(lacks_rule(node.target) for node in _live_calls(exported.graph)):
         return exported
     table = torch.export.default_decompositions().materialize()
-    with warnings.catch_warnings(), quick_tracing():
-        warnings.simplefilter("ignore")  # about PyTorch's own internals
+    with quick_tracing():
         return exported.run_decompositions({op: f for op, f in table.items() if lacks_rule(op)})

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice, product
@@ -14,9 +13,9 @@ from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
 from quantport.errors import QuantportError
+from quantport.export_speed import quick_tracing
 from quantport.quantization.assignments import Place, assigned_buffers, write_in_place
 from quantport.quantization.exported import EVAL_FIRST, slots_of
-from quantport.recurrence import quick_tracing
 from quantport.samples import Inputs, Item, as_tensor
 
 _MOST_GUESSES = 32
@@ -145,8 +144,7 @@ def _export(
     for x, axis in zip(example, axes, strict=True):
         if axis is not None:
             shapes[x] = {axis: Dim.AUTO}
-    with torch.no_grad(), warnings.catch_warnings(), quick_tracing():
-        warnings.filterwarnings("ignore", ".*_flat_weights")  # said of every recurrent layer
+    with torch.no_grad(), quick_tracing():
         return torch.export.export(twin, example, dynamic_shapes=shapes)
 
 

@@ -10,11 +10,11 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from quantport.errors import QuantportError
+from quantport.export_speed import quick_tracing
 from quantport.nodes import layer_name
 from quantport.quantization import operators
 from quantport.quantization.graphs import argument, is_float, operator_name
 from quantport.quantization.rewrites import simplify
-from quantport.recurrence import quick_tracing
 from quantport.samples import Slot
 
 EVAL_FIRST = "which changes its results; call model.eval() before exporting or quantizing"

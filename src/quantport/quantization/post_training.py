@@ -11,6 +11,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from quantport import samples
 from quantport.errors import QuantportError
+from quantport.limits import check_model
 from quantport.origins import remember_origin
 from quantport.quantization import capture
 from quantport.quantization.exported import float_module, slots_of
@@ -43,9 +44,11 @@ def quantize(
     quantizer = Quantizer(scheme, overrides=overrides, ranges=ranges, group_size=group_size)
     items: Iterable[samples.Item]
     if isinstance(model, ExportedProgram):
+        check_model(model.graph_module)
         program = model
         items = samples.items(calibration, [slot.name for slot in slots_of(model)], _WHAT)
     elif isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule):
+        check_model(model)
         names, required = capture.parameters_of(model)
         rest = samples.items(calibration, names, _WHAT, required)
         first = next(rest)

@@ -6,12 +6,13 @@ from operator import getitem
 import torch
 from torch.fx import Graph, Node
 
+from quantport.export_speed import quick_tracing
 from quantport.nodes import arguments
 from quantport.quantization import operators
 from quantport.quantization.graphs import Writer, first_operand, operator_name
 from quantport.quantization.rewrites import is_state_update
 from quantport.quantization.rolling import erase_call, results_of, roll_cells
-from quantport.recurrence import GRU, LAYERS, LSTM, RELU, Call, quick_tracing
+from quantport.recurrence import GRU, LAYERS, LSTM, RELU, Call
 
 aten = torch.ops.aten
 _ADDING = operators.ARITHMETIC | {"lerp", "addcmul"}

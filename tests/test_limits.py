@@ -1,0 +1,33 @@
+"""Models past the stated limits are refused before any slow work."""
+
+import pytest
+import torch
+from torch import nn
+
+import quantport as qp
+from support.lowering import Lambda, rounded
+
+
+class NeverRun(nn.ReLU):
+    def forward(self, x):
+        raise AssertionError("the model was run or traced")
+
+
+def test_too_many_layers():
+    model, x = nn.Sequential(*(NeverRun() for _ in range(5001))).eval(), torch.ones(1, 2)
+    with pytest.raises(qp.QuantportError, match="5,001 layers, and the limit is 5,000"):
+        qp.quantize(model, [x])
+    with pytest.raises(qp.QuantportError, match="5,001 layers"):
+        qp.compile(model, (x,), target="c")
+
+
+def test_too_large_a_weight():
+    model = nn.Sequential(NeverRun(), nn.Linear(2**15, 2**14, device="meta")).eval()
+    with pytest.raises(qp.QuantportError, match=r"'1\.weight' has a tensor of 536,870,912"):
+        qp.quantize(model, [torch.ones(1, 2**15)])
+
+
+def test_too_large_an_activation():
+    model = Lambda(lambda x: rounded(x, 0.1).expand(2**20, 2**10).sum(0))
+    with pytest.raises(qp.QuantportError, match="'expand' has a tensor of 1,073,741,824"):
+        qp.compile(model, (torch.ones(1, 2**10),), target="c")
