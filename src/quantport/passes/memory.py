@@ -96,7 +96,7 @@ def plan_memory(graph: Graph, needs: Mapping[Node, Needs]) -> Plan:
         if overlaps := needs.get(node, Needs()).overlaps:
             live[time] -= _allow_overlaps(node, time, overlaps, buffers)
     placed = _search(every, max(live))
-    holders = [*buffers.items(), *scratch.items()]
+    holders: list[tuple[Tensor | Node, _Buffer]] = [*buffers.items(), *scratch.items()]
     return Plan(
         offsets={x: placed[buffer] for x, buffer in buffers.items()},
         scratch={node: placed[buffer] for node, buffer in scratch.items()},

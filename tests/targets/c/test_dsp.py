@@ -123,6 +123,7 @@ def test_pools():
         ),
         ("cortex-m7", "gcc", "-O2 -fno-omit-frame-pointer -mno-unaligned-access"),
         ("cortex-m33", "clang", "-O2"),
+        ("cortex-m4", "gcc", "-O2 -mpure-code"),
         ("cortex-m4", "gcc", "-O2 -DQUANTPORT_NO_ASM"),
         ("cortex-m0plus", "gcc", "-O2"),
     ],

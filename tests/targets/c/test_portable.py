@@ -117,6 +117,19 @@ def test_every_kind_of_rescale():
     check(net, "c", HOST, M4)
 
 
+def test_a_factor_for_each_channel():
+    """Factors near each other, and far apart, on sums with room to spare and with none."""
+    net = Layers()
+    x = net.input((1, 1, 9, 3))
+    for low, high in (-14, -3), (-4, 2), (1, 5), (-30, 8):
+        for dtype, bias in (INT8, 9), (INT32, 9), (INT32, 2**25), (INT16, 2**30):
+            weight = net.values((6, 1, 1, 3), INT8, (-9, 9))
+            rescale = net.rescale(2 ** net.random.uniform(low, high, 6), dtype)
+            biases = net.random.integers(-bias, bias, 6)
+            net.case(ir.Conv(weight, biases, ir.Window(), 1, 3, rescale), x)
+    assert "lifts[" in check(net, "c", HOST, M4).module.source
+
+
 def test_float_primitives_keep_every_bit():
     net = Layers()
     a, b = operand(0, FLOAT32), operand(1, FLOAT32)

@@ -52,6 +52,8 @@ class Epilogue:
             return {}
         if common := self.common:
             return {"multipliers": common.multipliers}
+        if lifted := self._lifted:
+            return {"multipliers": lifted[0].multipliers, "lifts": lifted[1].astype(np.uint8)}
         return {
             "multipliers": self.rescale.multiplier.astype(np.int32),
             "shifts": self.rescale.shift.astype(np.uint8),
@@ -68,9 +70,25 @@ class Epilogue:
             )
         elif common := self.common:
             value = common.apply(x, f"multipliers[{index}]").clamped(rescale.low, rescale.high)
+        elif lifted := self._lifted:
+            common, lifts = lifted
+            most = self.bound << int(lifts.max())
+            x = Integer(f"(int32_t)((uint32_t){total} << lifts[{index}])", -most, most)
+            value = common.apply(x, f"multipliers[{index}]").clamped(rescale.low, rescale.high)
         else:
             value = widely_rescaled(x, f"multipliers[{index}]", f"shifts[{index}]", rescale)
         return f"({ctype(self.dtype)}){value}"
+
+    @property
+    def _lifted(self) -> tuple[CommonShift, np.ndarray] | None:
+        """The fast form for sums that are first shifted left, each by its own amount."""
+        assert self.rescale
+        multiplier, shift = self.rescale.multiplier, self.rescale.shift
+        lifts = max(shift.max(), 33) - shift
+        common = CommonShift.of(multiplier, shift + lifts, self.rescale.zero_point)
+        return (
+            (common, lifts) if common and max(self.bound, 1) << int(lifts.max()) < 2**31 else None
+        )
 
     @property
     def _uniform(self) -> bool:

@@ -11,8 +11,8 @@ from quantport.targets.c.loops import View, assign, nest
 from quantport.targets.c.syntax import render
 from quantport.targets.c.windows import Geometry
 
-# A strip grows only while its scratch is within these bytes, and this share of the larger tensor.
-_MOST_BYTES, _MOST_SHARE = 2048, 1 / 8
+# A strip grows only while its scratch is within this share of the larger tensor.
+_SHARE, _LEAST_ROOM, _MOST_ROOM = 1 / 8, 512, 2048
 _OVERHEAD = 0.01  # the share of a strip's time that starting it may take
 _CYCLES_TO_START, _CYCLES_PER_LINE, _CYCLES_PER_COPY, _CYCLES_PER_ELEMENT = 100, 25, 4, 2
 
@@ -52,7 +52,7 @@ class Patches:
         start = _CYCLES_TO_START + _CYCLES_PER_LINE * self.geometry.y.kernel * self.taps
         start += _CYCLES_PER_ELEMENT * max(self.depth - self.pitch, 0)
         larger = max(self.geometry.input.nbytes, self.geometry.output.nbytes)
-        pixels, room = tile, min(_MOST_BYTES, _MOST_SHARE * larger)
+        pixels, room = tile, min(max(_SHARE * larger, _LEAST_ROOM), _MOST_ROOM)
         while pixels < x.outputs and start > _OVERHEAD * pixels * self._cycles_per_pixel:
             if replace(self, pixels=pixels + tile).nbytes + extra * (pixels + tile) > room:
                 break

@@ -11,6 +11,6 @@ DSP = InstructionSet(
         ir.MatMul: [matmul.matmul],
         ir.Pool: [pool.max_pool],
     },
-    libraries=["dsp/instructions.c"],
+    libraries=["assembly.c", "dsp/instructions.c"],
     base=PORTABLE,
 )

@@ -160,9 +160,9 @@ class Plane:
                     pixels = asm.load("LDR", plane, row * self.y.stride * self.pitch + offset)
                     for column, pair, halves in reads:
                         total = totals.get((row, column))
-                        operands = pixels, pairs[pair], total or bias, *halves
+                        operands = pixels, pairs[pair], total or bias
                         name = "SMLA" if halves else "SMLAD"
-                        totals[row, column] = asm.op(name, *operands, into=total)
+                        totals[row, column] = asm.op(name, *operands, *halves, into=total)
             plane.move(self.y.dilation * self.pitch)
 
         kernel_row()

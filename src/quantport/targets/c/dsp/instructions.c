@@ -1,45 +1,23 @@
-/* Each instruction stands beside its meaning in C, which runs wherever the assembly cannot. */
 #if defined(__GNUC__) && defined(__ARM_FEATURE_DSP) && defined(__thumb2__) && \
     !defined(__ARM_RWPI) && !defined(QUANTPORT_NO_ASM)
 #define QP_ASSEMBLY 1
-#define QP_DO(assembly, meaning) __asm__(assembly);
 #else
 #define QP_ASSEMBLY 0
-#define QP_DO(assembly, meaning) meaning;
-#endif
-#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
-#error "These kernels are little-endian. Compile the model for the target c."
 #endif
 
-/* A routine is all assembly, and follows the procedure call standard by itself. */
-#if QP_ASSEMBLY
-#if __has_attribute(no_stack_protector)
-#define QP_ROUTINE __attribute__((naked, noinline, no_instrument_function, no_stack_protector)) static
-#else
-#define QP_ROUTINE __attribute__((naked, noinline, no_instrument_function)) static
-#endif
-#define QP_UNUSED __attribute__((unused))
-#define QP_ENTER(last, words) __asm__("push {r4-" #last ", lr}\n\tsub sp, #4 * " #words);
-#define QP_LEAVE(last, words) __asm__("add sp, #4 * " #words "\n\tpop {r4-" #last ", pc}");
-#else
-#define QP_ROUTINE static
-#define QP_UNUSED
-#define QP_ENTER(last, words) \
-    uintptr_t r0 = (uintptr_t)a, r1 = (uintptr_t)b, r2 = (uintptr_t)c, r3 = (uintptr_t)d, r4 = 0, \
-        r5 = 0, r6 = 0, r7 = 0, r8 = 0, r9 = 0, r10 = 0, r11 = 0, r12 = 0, lr = 0; \
-    uintptr_t stack[words + 1] = {0}, more = 0;
-#define QP_LEAVE(last, words) \
-    (void)(r0 | r1 | r2 | r3 | r4 | r5 | r6 | r7 | r8 | r9 | r10 | r11 | r12 | lr | stack[0] | more);
-#endif
 #define QP_ARGUMENTS \
     QP_UNUSED const void *a, QP_UNUSED const void *b, QP_UNUSED void *c, QP_UNUSED uintptr_t d
+#define QP_ENTER(last, words) QP_DO("push {r4-" #last ", lr}\n\tsub sp, #4 * " #words, \
+    QP_REGISTERS; uintptr_t stack[words] = {0}; uintptr_t more = 0)
+#define QP_REGISTERS \
+    uintptr_t r0 = (uintptr_t)a, r1 = (uintptr_t)b, r2 = (uintptr_t)c, r3 = d, r4 = 0, r5 = 0, \
+        r6 = 0, r7 = 0, r8 = 0, r9 = 0, r10 = 0, r11 = 0, r12 = 0, lr = 0
+#define QP_LEAVE(last, words) QP_DO("add sp, #4 * " #words "\n\tpop {r4-" #last ", pc}", \
+    (void)(r0 | r1 | r2 | r3 | r4 | r5 | r6 | r7 | r8 | r9 | r10 | r11 | r12 | lr | more))
 
 #define QP_LABEL(n) QP_DO(#n ":", label_##n:)
 #define QP_SUBS(d) QP_DO("subs " #d ", #1", more = --d)
 #define QP_BNE(n) QP_DO("bne " #n "b", if (more) goto label_##n)
-
-#define QP_SAVE(t, slot) QP_DO("str " #t ", [sp, #4 * " #slot "]", stack[slot] = t)
-#define QP_RESTORE(t, slot) QP_DO("ldr " #t ", [sp, #4 * " #slot "]", t = stack[slot])
 
 /* A load or store at n + i. PRE also leaves that address in n; POST uses n, and then adds i. */
 #define QP_AT(op, t, n, i) QP_DO(#op " " #t ", [" #n ", #" #i "]", QP_##op(t, n + (uintptr_t)(i)))

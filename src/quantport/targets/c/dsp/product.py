@@ -4,9 +4,9 @@ SMLAD multiplies two neighbouring taps of a patch by those of a channel's weight
 many pixels and channels as have registers for their sums, so that each load serves several.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from quantport.targets.c.dsp.routine import Pointer, Routine, cheapest
 class Tile(NamedTuple):
     pixels: int
     channels: int  # even
-    unroll: int = 4  # rounds in the inner loop
+    unroll: int  # rounds in the inner loop
     counter_in_register: bool = False
 
 
@@ -28,6 +28,7 @@ Sums = dict[tuple[int, int], list[Value]]  # by channel and pixel; one word each
 
 _SHAPES = [(2, 4), (4, 2), (3, 2), (2, 2), (1, 8), (1, 6), (1, 4), (1, 2)]
 _UNROLLS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20)
+_TRIAL_MACS = 128  # in the inner loops by which shapes are compared
 _LEAD = 4  # with a register one word behind its pointer, a loop's last load can move it on
 
 
@@ -91,7 +92,7 @@ class Product:
             sums = self._accumulate(asm, tile._replace(channels=count), patches, weights)
             patches.move(-self.depth * (1 if self.narrow else 2))
             to = Pointer(asm.restore(output))
-            constant = lru_cache(lambda number: asm.restore(slots[number]))
+            constant = cache(lambda number: asm.restore(slots[number]))
             # Backward, so that the last store is at the pointer and can move it on.
             for channel in reversed(range(count)):
                 self._store(asm, sums, channel, tile.pixels, weights, to, constant)
@@ -117,42 +118,49 @@ class Product:
         """The first round starts the sums, so it stays outside the loop."""
         totals: Sums = {}
 
-        def one_round() -> None:
-            pairs = self._read_patches(asm, tile.pixels, patches)
-            for even in range(0, tile.channels, 2):
-                starting = self.bias == "first" and (even, 0) not in totals
-                words = range(starting * (1 + self.wide))
-                biases = [[asm.next_word(weights) for _ in words] for _ in range(2)]
-                for unit in range(0, len(pairs), self.packing.taps // 2):
-                    for step, parity, weight in self.packing.read(asm, weights):
-                        for pixel, pair in enumerate(pairs[unit + step]):
-                            key = even + parity, pixel
-                            totals[key] = self._add(
-                                asm, pair, weight, totals.get(key), biases[parity]
-                            )
-
         rounds = self.depth // self.taps
         passes = (rounds - 1) // tile.unroll
         looped = passes * tile.unroll if passes > 1 else 0
         for _ in range(rounds - looped):
-            one_round()
+            self._round(asm, tile, patches, weights, totals)
         if looped:
             asm.settle(patches, _LEAD)
             asm.settle(weights, _LEAD)
         for _ in asm.repeat(looped, tile.unroll, in_register=tile.counter_in_register):
-            one_round()
+            self._round(asm, tile, patches, weights, totals)
         return totals
 
-    def _read_patches(self, asm: Routine, pixels: int, patches: Pointer) -> list[list[Value]]:
-        """A round's pairs of taps, for each pixel."""
-        pairs = []
-        for _ in range(1 if self.narrow else self.taps // 2):
-            backward = [asm.load("LDR", patches, n * self.pitch) for n in reversed(range(pixels))]
-            pairs.append(backward[::-1])
-            patches.move(4)
-        if self.narrow:
-            return [[asm.op("SXTB16", word, rotation) for word in pairs[0]] for rotation in (0, 8)]
-        return pairs
+    def _round(
+        self, asm: Routine, tile: Tile, patches: Pointer, weights: Pointer, totals: Sums
+    ) -> None:
+        """Values are loaded where they are first used, to hold their registers briefly."""
+
+        @cache
+        def word(offset: int) -> Value:
+            return asm.load("LDR", patches, offset)
+
+        @cache
+        def pair(pixel: int, step: int) -> Value:
+            if self.narrow:
+                return asm.op("SXTB16", word(pixel * self.pitch), 8 * step)
+            return word(pixel * self.pitch + 4 * step)
+
+        for even in range(0, tile.channels, 2):
+            starting = self.bias == "first" and (even, 0) not in totals
+            words = range(starting * (1 + self.wide))
+            biases = [[asm.next_word(weights) for _ in words] for _ in range(2)]
+            terms: Iterable[tuple[int, int, int, Value]] = (
+                (pixel, unit + step, parity, weight)
+                for unit in range(0, self.taps // 2, self.packing.taps // 2)
+                for step, parity, weight in self.packing.read(asm, weights)
+                for pixel in reversed(range(tile.pixels))
+            )
+            if tile.pixels > tile.channels:  # hold the weights, and pass the pixels by them
+                terms = sorted(terms, key=lambda term: -term[0])
+            for pixel, step, parity, weight in terms:
+                key, x = (even + parity, pixel), pair(pixel, step)
+                totals[key] = self._add(asm, x, weight, totals.get(key), biases[parity])
+        patches.move(4 if self.narrow else 2 * self.taps)
 
     def _add(
         self, asm: Routine, pair: Value, weight: Value, total: list[Value] | None, bias: list[Value]
@@ -221,7 +229,11 @@ def best_tiles(product: Product, rows: int, width: int) -> list[Tile]:
     def parts(shape: tuple[int, int]) -> list[tuple[Tile, int]]:
         pixels, channels = shape
         counts = (pixels, width // pixels), (width % pixels, 1)
-        return [(Tile(size, channels), count) for size, count in counts if size]
+        return [
+            (Tile(n, channels, _TRIAL_MACS // (n * channels * product.taps)), count)
+            for n, count in counts
+            if n
+        ]
 
     shapes = [(p, c) for p, c in _SHAPES if p <= width and c < product.channels + 2]
     shape = cheapest(shapes, lambda shape: sum(cost(count)(tile) for tile, count in parts(shape)))
