@@ -32,6 +32,18 @@ def any_conv(net, x, outputs, window=None, groups=1):
     net.output(net.conv(x, outputs, window, groups, **net.pick(*gains, *others, other_type)))
 
 
+def any_sum(net, multiplier=2**30, shift=10):
+    terms = []
+    for index in net.pick((0, 1), (1, 0)):
+        factor = np.array(net.between(0, 2**21 - 1) << 10)
+        widen = ir.Rescale(factor, np.array(shift), INT32, 0, *ir.limits(INT32))
+        terms.append(ir.operand(index, INT8).rescale(widen, net.zero_point(INT8)))
+    ends = net.pick((-128, 127), sorted(net.values(2, INT8).tolist()))
+    narrow = np.array(multiplier), np.array(net.pick(50, 51)), INT8, net.zero_point(INT8)
+    total = net.pick(terms[0] + terms[1], terms[0] - terms[1])
+    return ir.Map(total.rescale(ir.Rescale(*narrow, *ends)))
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_convolutions(seed):
     net = Layers(seed)
@@ -51,16 +63,18 @@ def test_depthwise(seed):
         channels = net.pick(2, 3, 4, 5, 8)
         shape = net.pick(1, 1, 2), net.between(1, 6), net.pick(1, 2, 3, 5, 6, 7, 13), channels
         window = net.pick(SAME, *(net.window(*shape[1:3]) for _ in range(3)))
-        any_conv(net, net.input(shape), channels * net.pick(1, 1, 2, 3), window, channels)
+        x = net.input(shape, net.pick(INT8, INT8, INT8, INT16))
+        any_conv(net, x, channels * net.pick(1, 1, 2, 3), window, channels)
     net.output(net.conv(net.input((1, 2, 22, 2)), 2, ir.Window((2, 15 + seed)), 2))
-    assert routines(check(net, CORE, HOST, M0, calls=1), "column") > 8
+    assert routines(check(net, CORE, HOST, M0, calls=1), "tiles") > 16
 
 
 def test_chains_whose_outputs_replace_their_inputs():
     """Large enough for several bands of rows, and for tiles that run both ways."""
     net = Layers()
     for _ in range(8):
-        x = net.input((net.pick(1, 1, 2), net.between(14, 24), net.between(30, 60), net.pick(3, 4)))
+        shape = net.pick(1, 1, 2), net.between(12, 20), net.pick(31, 45, 90), net.pick(3, 4, 5)
+        x = net.input(shape, net.pick(INT8, INT8, INT16))
         for _ in range(2):
             channels, window = x.shape[3], net.window(*x.shape[1:3])
             x = net.conv(x, channels, net.pick(SAME, window), channels, gain=3)
@@ -80,6 +94,30 @@ def test_dense_layers():
         any_conv(net, x, outputs)
     net.output(net.conv(net.constant((1, 1, 1, 5), INT8), 3))
     assert set(kernels(check(net, CORE, HOST, M0))) == {"dense"}
+
+
+def test_matrix_products():
+    net = Layers()
+    for columns in 1, 3, 7, 8, 9, 16, 21:
+        batch, rows, depth = net.pick(1, 2), net.between(2, 4), net.pick(1, 2, 5, 16, 35)
+        rescale = net.pick(None, *(net.rescale(0.002, dtype) for dtype in (INT8, INT16)))
+        op = ir.MatMul((net.zero_point(INT8), net.zero_point(INT8)), rescale)
+        net.case(op, net.input((batch, rows, depth)), net.input((batch, depth, columns)))
+    assert routines(check(net, CORE, HOST, M0), "sums") > 6
+
+
+def test_pools():
+    net = Layers()
+    for kind in ("max", "sum") * 7:
+        shape = net.pick(1, 2), net.between(2, 6), net.between(2, 6), net.pick(4, 8, 12, 5)
+        window = net.window(*shape[1:3])
+        factors = net.random.uniform(0.05, 0.3, net.pick((), (*window.output_size(*shape[1:3]), 1)))
+        how = net.zero_point(INT8), net.pick(None, *[net.rescale(factors, INT8)] * 3)
+        net.case(ir.Pool(kind, window, *how * (kind == "sum")), net.input(shape))
+    for width in 257, 258:  # the most that half a word can add up, and one more
+        x = net.input((1, 1, width, 4), bounds=(127, 127))
+        net.case(ir.Pool("sum", ir.Window((1, width)), -128), x)
+    check(net, CORE, HOST, M0)
 
 
 def test_pairs_of_extreme_inputs_and_weights():
@@ -137,27 +175,16 @@ def test_sums_and_differences():
     net = Layers()
     a, b = net.input((256, 256)), net.input((256, 256))
 
-    def joined(multiplier=2**30, shift=10):
-        terms = []
-        for index in net.pick((0, 1), (1, 0)):
-            factor = np.array(net.between(0, 2**21 - 1) << 10)
-            widen = ir.Rescale(factor, np.array(shift), INT32, 0, *ir.limits(INT32))
-            terms.append(ir.operand(index, INT8).rescale(widen, net.zero_point(INT8)))
-        ends = net.pick((-128, 127), sorted(net.values(2, INT8).tolist()))
-        narrow = np.array(multiplier), np.array(net.pick(50, 51)), INT8, net.zero_point(INT8)
-        total = net.pick(terms[0] + terms[1], terms[0] - terms[1])
-        return ir.Map(total.rescale(ir.Rescale(*narrow, *ends)))
-
     for _ in range(6):
-        net.case(joined(), a, b)
+        net.case(any_sum(net), a, b)
     grid = np.meshgrid(*[np.arange(-128, 128, dtype=INT8)] * 2)
     assert set(kernels(check(net, CORE, quick, inputs=[list(grid)]))) == {"add"}
 
     net = Layers()
     for size in 1, 2, 3, 9, 250, 1001:
-        net.case(joined(), net.input((size,)), net.input((size,)))
-    for op, other in (joined(multiplier=2**30 + 1), 9), (joined(shift=11), 9), (joined(), 1):
-        net.case(op, net.input((9,)), net.input((other,)))
+        net.case(any_sum(net), net.input((size,)), net.input((size,)))
+    for form, size in ({"multiplier": 2**30 + 1}, 9), ({"shift": 25}, 9), ({}, 1):
+        net.case(any_sum(net, **form), net.input((9,)), net.input((size,)))
     assert kernels(check(net, CORE, HOST, M0)).count("add") == 6
 
 
@@ -201,4 +228,7 @@ def test_every_compiler_and_level(compiler, optimization):
     x = net.add(ir.Pool("max", ir.Window((2, 2), (2, 2))), y)
     x = net.conv(net.conv(x, 3, SAME, dtype=INT16, gain=0.2), 4, dtype=INT8, bias=2**33)
     net.output(y, x, net.conv(net.add(ir.Reshape((1, 1, 1, x.size)), x), 11))
+    net.case(ir.Pool("sum", SAME, 3, net.rescale(0.1, INT8)), y)
+    net.case(ir.MatMul((1, -2)), net.input((1, 2, 3)), net.input((1, 3, 9)))
+    net.case(any_sum(net), y, y)
     check(net, CORE, strict(CORE, compiler, optimization), calls=1)

@@ -21,7 +21,7 @@ from quantport.targets.c.unit import Unit
 from quantport.targets.c.weights import is_4_bit
 
 _SUMS = ("r6", "r7", *HIGH)
-_TILE = len(_SUMS)
+TILE = len(_SUMS)
 
 
 def dense(op: ir.Conv, node: ir.Node, unit: Unit) -> Code | None:
@@ -35,14 +35,9 @@ def dense(op: ir.Conv, node: ir.Node, unit: Unit) -> Code | None:
     # An input that cannot be negative is most often a ReLU's, and so about half of it is zeros.
     sparse = op.zero_point == -128
 
-    whole, rest = divmod(patches.outputs, _TILE)
-    routines = {
-        count: best_unrolled(
-            partial(_sums, x.dtype, depth, count, bits, sparse), tiles * op.groups * g.pixels
-        ).define(unit, "sums")
-        for count, tiles in ((_TILE, whole), (rest, 1))
-        if count and tiles
-    }
+    routines = sum_routines(
+        unit, x.dtype, depth, patches.outputs, op.groups * g.pixels, bits, sparse
+    )
     codes = (patches.matrix().astype(np.int16) + offset).astype(np.uint8)
     weights = np.stack([_packed(rows, bits) for rows in np.split(codes, op.groups)])
     biases = op.bias - offset * 128 * depth if sparse else folded_bias(op)
@@ -54,12 +49,12 @@ def dense(op: ir.Conv, node: ir.Node, unit: Unit) -> Code | None:
         "thumb1/dense.c.j2",
         p=patches,
         direct=direct,
-        tile=_TILE,
+        tile=TILE,
         bits=bits,
         routines=routines,
         constants=constants,
         epilogue=epilogue,
-        add_up=nest((depth,), [View("vector", (1,))], _add_up, index="k", unroll=True),
+        add_up=add_up(depth),
     )
     name = "dense" if op.weight.shape[1:] == (1, 1, x.size) else "conv"
     if direct:
@@ -67,8 +62,31 @@ def dense(op: ir.Conv, node: ir.Node, unit: Unit) -> Code | None:
     return patches.code(name, body, constants)
 
 
-def _add_up(views: list[View]) -> str:
-    return f"excess += (uint32_t){views[0]};"
+def sum_routines(
+    unit: Unit,
+    dtype: np.dtype,
+    depth: int,
+    outputs: int,
+    vectors: int,
+    bits: int = 8,
+    sparse: bool = False,
+) -> str:
+    """C for the routine that suits `outputs`: a whole tile, or what is left after those."""
+    whole, rest = divmod(outputs, TILE)
+    names = [
+        best_unrolled(partial(_sums, dtype, depth, count, bits, sparse), calls).define(unit, "sums")
+        for count, calls in ((TILE, whole * vectors), (rest, vectors))
+        if count and calls
+    ]
+    return f"(outputs == {TILE} ? {names[0]} : {names[1]})" if whole and rest else names[0]
+
+
+def add_up(depth: int) -> str:
+    """C that adds all of `vector` to `excess`."""
+    vector = [View("vector", (1,))]
+    return nest(
+        (depth,), vector, lambda at: f"excess += (uint32_t){at[0]};", index="k", unroll=True
+    )
 
 
 def _packed(codes: np.ndarray, bits: int) -> np.ndarray:
@@ -76,7 +94,7 @@ def _packed(codes: np.ndarray, bits: int) -> np.ndarray:
     if bits == 4:
         codes = np.pad(codes, ((0, len(codes) % 2), (0, 0)))
         codes = codes[0::2] | codes[1::2] << 4
-    size = _TILE * bits // 8
+    size = TILE * bits // 8
     tiles = [codes[first : first + size].T.ravel() for first in range(0, len(codes), size)]
     return np.pad(np.concatenate(tiles), (0, -codes.size % 4))
 
@@ -86,7 +104,7 @@ def _sums(dtype: np.dtype, depth: int, count: int, bits: int, sparse: bool, unro
     r, sums = Routine(), _SUMS[:count]
     vector, weights, x, t, word, other = Pointer("r0"), Pointer("r1"), "r2", "r3", "r4", "r5"
     # Only a whole tile keeps its weights aligned for words.
-    load, size = ("LDR", 4) if count == _TILE else ("LDRB", 1)
+    load, size = ("LDR", 4) if count == TILE else ("LDRB", 1)
     shared = 8 * size // bits
     loads = [sums[first : first + shared] for first in range(0, count, shared)]
 

@@ -60,8 +60,7 @@ class Finish:
         multipliers = self.rescale.multiplier.astype(object) << bits >> self.rescale.shift
         *lower, upper = (multipliers >> n * width & (1 << width) - 1 for n in range(self.pieces))
         columns = [self.spans << width | upper, multipliers >> self.pieces * width, *lower]
-        columns = [biases - self.starts, weights, *columns, *[self.starts] * self.signed]
-        return np.column_stack([(x.astype(object) % 2**32).astype(np.uint32) for x in columns])
+        return words(biases - self.starts, weights, *columns, *[self.starts] * self.signed)
 
     def write(self, r: Routine, sums: Sequence[str], output: int, pitch: int, advance: int) -> None:
         """Stores the results `pitch` apart, from the address in the slot `output`, which then moves
@@ -107,6 +106,11 @@ class Finish:
             r("LDR", top, TABLE, 0)
         r("MULS", a, top)
         r("ADD", a, t)
+
+
+def words(*columns: np.ndarray) -> np.ndarray:
+    """The columns side by side, modulo 2**32."""
+    return np.column_stack([(x.astype(object) % 2**32).astype(np.uint32) for x in columns])
 
 
 @contextmanager

@@ -1,5 +1,10 @@
 /* The high word of a product, from 16-bit pieces: a 64-bit product would call the library. */
 static QP_INLINE int32_t qp_high_word(int32_t a, int32_t b) {
+#ifdef __GNUC__
+    if (__builtin_constant_p(a == (int16_t)a) && a == (int16_t)a) {
+        return (a * (b >> 16) + (a * (int32_t)(uint16_t)b >> 16)) >> 16;
+    }
+#endif
     const uint32_t a0 = (uint16_t)a, b0 = (uint16_t)b;
     const int32_t a1 = a >> 16, b1 = b >> 16;
     const int32_t first = a1 * (int32_t)b0 + (int32_t)(a0 * b0 >> 16);
@@ -31,4 +36,9 @@ static int32_t qp_rescale(
     int64_t y = (int64_t)((uint64_t)above << 32 | qp_extract(top, bottom, shift));
     y += (int64_t)(qp_extract(top, bottom, shift - 1) & 1) + zero_point;
     return y < low ? low : y > high ? high : (int32_t)y;
+}
+
+static QP_INLINE int32_t qp_saturate(int32_t x, int bits) {
+    const int32_t most = (1 << (bits - 1)) - 1;
+    return x == (bits == 8 ? (int8_t)x : (int16_t)x) ? x : (x >> 31) ^ most;
 }

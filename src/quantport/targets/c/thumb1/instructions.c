@@ -43,6 +43,7 @@
 #define QP_STM2(n, t, u) QP_DO("stm " #n "!, {" #t ", " #u "}", \
     *(qp_word *)n = (uint32_t)t; *(qp_word *)(n + 4) = (uint32_t)u; n += 8)
 #define QP_LDR(t, n, i) QP_DO("ldr " #t ", [" #n ", #" #i "]", t = *(const qp_word *)(n + i))
+#define QP_LDRH(t, n, i) QP_DO("ldrh " #t ", [" #n ", #" #i "]", t = *(const uint16_t *)(n + i))
 #define QP_LDRB(t, n, i) QP_DO("ldrb " #t ", [" #n ", #" #i "]", t = *(const uint8_t *)(n + i))
 #define QP_STRB(t, n, i) QP_DO("strb " #t ", [" #n ", #" #i "]", *(uint8_t *)(n + i) = (uint8_t)t)
 #define QP_STRB_AT(t, n, m) QP_DO("strb " #t ", [" #n ", " #m "]", *(uint8_t *)(n + m) = (uint8_t)t)

@@ -18,22 +18,9 @@ MAX_IMMEDIATE, MAX_OFFSET = 255, 31  # the offset counts elements
 _SHORT_BRANCH, _LONG_BRANCH = 124, 1020  # instructions that BNE and B can go back over
 _UNROLLINGS = (1, 2, 4, 8)
 _CALL_CYCLES = 30
+_SIZES = {"LDR": 4, "LDRH": 2, "LDRB": 1, "STRB": 1}
 _CYCLES = {"LABEL": 0, "LDM2": 3, "STM2": 3} | dict.fromkeys(
-    (
-        "SAVE",
-        "RESTORE",
-        "LDM",
-        "STM",
-        "LDR",
-        "LDRB",
-        "LDRSB",
-        "LDRSH",
-        "STRB",
-        "STRB_AT",
-        "B",
-        "BNE",
-    ),
-    2,
+    (*_SIZES, "SAVE", "RESTORE", "LDM", "STM", "LDRSB", "LDRSH", "STRB_AT", "B", "BNE"), 2
 )
 
 
@@ -103,8 +90,8 @@ class Routine:
             self.settle(pointer, spare, -offset)
 
     def access(self, name: str, register: str, at: Pointer, offset: int, spare: str) -> None:
-        """LDRB, STRB or LDR, at any offset."""
-        self.reach(at, offset, MAX_OFFSET * (4 if name == "LDR" else 1), spare)
+        """A load or store, at any offset."""
+        self.reach(at, offset, MAX_OFFSET * _SIZES[name], spare)
         self(name, register, at.register, at.lead + offset)
 
     def end(self, register: str, distance: int, spare: str) -> int:

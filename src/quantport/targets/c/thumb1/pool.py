@@ -1,0 +1,20 @@
+"""Pooling of int8, four channels to a load."""
+
+from quantport import ir
+from quantport.targets.c.epilogue import Epilogue
+from quantport.targets.c.kernel import Code
+from quantport.targets.c.syntax import render
+from quantport.targets.c.unit import Unit
+from quantport.targets.c.windows import Geometry
+
+_LANE = 0xFFFF  # a sum of unsigned bytes has half a word
+
+
+def pool(op: ir.Pool, node: ir.Node, unit: Unit) -> Code | None:
+    g = Geometry.of(op.window, node)
+    bound = 255 * g.y.kernel * g.x.kernel
+    if g.input.dtype != ir.INT8 or g.channels % 4 or (op.kind == "sum" and bound > _LANE):
+        return None
+    epilogue = Epilogue.of(node, bound)
+    body = render("thumb1/pool.c.j2", op=op, g=g, epilogue=epilogue)
+    return Code(f"{op.kind}_pool", body, epilogue.constants, overlaps=g.overlaps())
