@@ -127,7 +127,7 @@ class _Plan:
         weights = np.pad(weights, ((0, 0), (0, depth - weights.shape[1])))
         biases = folded_bias(op)
         groups = [product.pack(weights, biases, n * self.outputs) for n in range(op.groups)]
-        packed = np.frombuffer(b"".join(groups) + bytes(VECTOR * bool(product.tail)), ir.INT8)
+        packed = np.frombuffer(b"".join(groups) + bytes(VECTOR), ir.INT8)
 
         def compute(pixels: int) -> str:
             def part(array: str, size: int) -> str:

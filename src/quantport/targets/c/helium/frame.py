@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from quantport.targets.c.helium.schedule import Instruction
 
 _IN_REGISTERS = 4  # arguments; the rest arrive on the stack
+_LINES = 80  # in one statement: C99 promises strings of only 4095 characters
 
 
-def framed(code: Sequence[Instruction], arguments: int, slots: int) -> list[str]:
-    """The lines of a function whose code finds argument `n` in `rn`, and `slots` words at sp."""
+def function_body(code: Sequence[Instruction], arguments: int, slots: int) -> str:
+    """For code that finds argument `n` in `rn`, and `slots` words at sp."""
     used = set().union(*(this.uses for this in code))
     saved = [f"r{number}" for number in range(4, 12) if f"r{number}" in used or number < arguments]
     enter, leave = (
@@ -23,4 +24,7 @@ def framed(code: Sequence[Instruction], arguments: int, slots: int) -> list[str]
     if slots:
         enter.append(f"sub sp, #{4 * slots}")
         leave.append(f"add sp, #{4 * slots}")
-    return [*enter, *(line for this in code for line in this.lines), *reversed(leave)]
+    lines = [*enter, *("; ".join(this.lines) for this in code), *reversed(leave)]
+    quoted = [f'"{line}\\n"\n' for line in lines]
+    starts = range(0, len(quoted), _LINES)
+    return "".join(f"__asm__(\n{''.join(quoted[at : at + _LINES])});\n" for at in starts)

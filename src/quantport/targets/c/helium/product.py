@@ -20,7 +20,7 @@ _SUMS = ("r0", "r2", "r4", "r6", "r8", "r10", "r12", "lr")  # only even register
 _WIDE_SUMS = (("r4", "r5"), ("r6", "r7"), ("r8", "r9"), ("r10", "r11"))
 _WIDE_SPARE = "r12"
 _NEAR = 96  # the distance at which one pointer still serves two pixels, in units of an access
-_UNROLLS = (2, 3, 4, 6)  # a longer body would save little, and crowd the cache
+_UNROLLS = (2, 3, 4, 6, 8)  # a longer body would save little, and crowd the cache
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Product:
             tiles = [(2, LANES)]
         elif not self.finish.wide and self.finish.dtype != ir.INT32:
             tiles.append((1, 2 * LANES))
-        unrolls = {min(unroll, self.steps) for unroll in _UNROLLS}
+        unrolls = {min(unroll, self.steps // 2 + 1) for unroll in _UNROLLS}
         options = (replace(self, tile=t, unroll=n) for t in tiles for n in sorted(unrolls))
         return min(options, key=lambda option: option.routine.cost(calls))
 
@@ -91,7 +91,7 @@ class Product:
     def pack(self, weights: np.ndarray, biases: np.ndarray, first: int) -> bytes:
         """The constants of the channels from `first` on. `weights` has a row for each channel.
 
-        Reading the last weights as whole vectors can pass the end by up to a vector.
+        The routine reads whole vectors, and so may read up to one past the end.
         """
         parts = []
         for start in range(first, first + self.outputs, self.tile[1]):
@@ -138,7 +138,9 @@ class _Writer:
         by_words = p.rows.aligned and self.bits == 8 * p.rows.dtype.itemsize
         if pixels > 1 and p.rows.pitch > _NEAR * (WORD if by_words else 1):
             self.sources[1] = r.fork(source, p.rows.pitch), 0
-        self.several = p.pixels > pixels
+        self.holds = p.pixels > pixels and not wide  # a block's constants, from tile to tile
+        # Without a loop, the first step can start each sum, and one addition bring four biases.
+        self.adds_biases = self.holds and not (self.step_counter or self.run_counter)
         inner = r.register() if p.pixels >= 2 * pixels or p.outputs >= 2 * channels else None
         self.pixel_counter = inner  # the blocks have it if the pixels need no loop
         outer = None if p.pixels >= 2 * pixels else inner
@@ -155,8 +157,10 @@ class _Writer:
         count = len(_vectors(np.arange(channels))) * len(p.finish.constants)
         end = p.block_bytes(channels)
         self.held: dict[int, str] = {}  # vectors that all tiles share, by their offset
-        if self.several and not p.finish.wide:
-            if p.steps == 1 and count <= 1 and not p.nibbles:
+        if self.holds:
+            if self.adds_biases:
+                self.held[0] = r.load(self.constants, 0, ir.INT32, 32)
+            if p.steps == 1 and count <= 1 and not p.nibbles and p.finish.dtype != ir.INT32:
                 for at in range(p.bias_bytes(channels), end, p.weight_bytes(p.rows.length)):
                     self.held[at] = r.load(self.constants, at, p.weights, self.bits)
             for at in range(end, end + count * VECTOR, VECTOR):
@@ -177,7 +181,8 @@ class _Writer:
         partial = channels % LANES > 0
         if p.tail and partial:
             r.predicate(p.tail, self.bits)
-        for pixel in sums:
+        self.started = not self.adds_biases
+        for pixel in sums if self.started else ():
             words = sum(pixel, ())
             for at in range(0, len(words), 2):
                 pair = words[at : at + 2]
@@ -193,7 +198,12 @@ class _Writer:
         self.move_sources(pixels * rows.pitch - rows.runs * rows.spacing)
 
         self.position = p.block_bytes(channels)
-        results = p.finish.results(r, self.scaled(sums))
+        vectors = self.scaled(sums)
+        if pixels == 2 and p.finish.dtype != ir.INT32:  # they narrow as halves of one vector
+            (both,) = p.finish.results(r, [[x for (x,) in vectors]])
+            results = [both, r.compute("vrev32.16", both)]
+        else:
+            results = p.finish.results(r, vectors)
         bits = 32 if channels <= LANES else 16
         if partial:
             r.predicate(channels, bits)
@@ -205,7 +215,8 @@ class _Writer:
     def step(self, sums: Sequence[Sequence[tuple[str, ...]]], elements: int) -> None:
         """A short step reads only its own activations. Zeros then cancel the surplus weights."""
         p, r = self.p, self.r
-        name = f"vmlaldava.s{self.bits}" if p.finish.wide else f"vmladava.s{self.bits}"
+        name = f"vmla{'l' * p.finish.wide}dav{'a' * self.started}.s{self.bits}"
+        self.started = True
         activations = [
             r.load(at, offset, p.rows.dtype, self.bits, predicated=elements < p.lanes)
             for at, offset in self.sources[: len(sums)]
@@ -248,6 +259,8 @@ class _Writer:
                         r.emit("vmov", f"{x}[{lane + 2}]", f"{x}[{lane}]", *pair)
                     else:
                         r.emit("vmov.32", f"{x}[{lane}]", *pair)
+                if self.adds_biases:
+                    r.emit("vadd.i32", x, x, self.held[0])
         rows = 0 if finish.wide else len(finish.constants)
         for half, row in np.ndindex(len(layout), rows):
             for factors in self.constant((half * rows + row) * VECTOR, ir.INT32, 32):

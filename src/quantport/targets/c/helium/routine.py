@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from quantport.targets.c.helium import schedule
-from quantport.targets.c.helium.frame import framed
+from quantport.targets.c.helium.frame import function_body
 from quantport.targets.c.helium.schedule import Access, Instruction
 from quantport.targets.c.unit import Unit
 
@@ -290,8 +290,7 @@ class Routine:
 
     def define(self, unit: Unit, stem: str) -> str:
         """Returns the function's name."""
-        lines = framed(self._final, len(self.arguments), self._slots)
-        body = "\n".join(["__asm__(", *(f'"{line}\\n"' for line in lines), ");"])
+        body = function_body(self._final, len(self.arguments), self._slots)
         parameters = ", ".join(f"QP_POINTER(p{n})" for n in range(len(self.arguments)))
         return unit.function(stem, parameters, body, "QP_HELIUM void")
 
