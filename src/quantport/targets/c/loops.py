@@ -85,14 +85,20 @@ def _scoped(statements: str) -> str:
     return block("", statements) if "\n" in statements else statements
 
 
+def adjacent(shape: Shape, views: Sequence[View]) -> tuple[int, int]:
+    """How many of the last elements are adjacent in every view, and their first axis."""
+    run, last = 1, len(shape)
+    while last and (shape[last - 1] == 1 or all(v.strides[last - 1] == run for v in views)):
+        last -= 1
+        run *= shape[last]
+    return run, last
+
+
 def copy(shape: Shape, dtype: np.dtype, source: View, target: View, aligned: bool = True) -> str:
     """Copies by words where both sides allow it, if both arrays are `aligned` to a word."""
     views = [source, target]
     per_word = WORD // dtype.itemsize
-    run, last = 1, len(shape)  # the elements that are adjacent on both sides, and their first axis
-    while last and (shape[last - 1] == 1 or all(v.strides[last - 1] == run for v in views)):
-        last -= 1
-        run *= shape[last]
+    run, last = adjacent(shape, views)
     steps = [n for view in views for n in (view.offset, *view.strides[:last])]
     if aligned and per_word > 1 and math.gcd(run, *steps) % per_word == 0:
         shape = (*shape[:last], run // per_word)
