@@ -4,30 +4,12 @@ import numpy as np
 import pytest
 
 from quantport import ir
-from quantport.ir import INT8, INT16, INT32, UINT8
+from quantport.ir import INT8, INT16
+from support.c_cases import variety
 from support.c_graphs import Layers, check, kernels, sanitized, strict
 
 HOST, M4 = sanitized(optimization="-O0"), strict("cortex-m4")
 SAME = ir.Window((3, 3), padding=((1, 1), (1, 1)))
-
-
-def variety(net):
-    """Options of `Layers.conv` that lead to each way of summing and of finishing."""
-    return net.pick(
-        {},
-        {},
-        {"clamp": True},
-        {"weights": (-128, 127)},
-        {"bias": 2**24},
-        {"dtype": net.pick(INT8, UINT8, INT16), "clamp": net.pick(True, False), "gain": 0.2},
-        {"gain": net.pick(1e-4, 1e-7, 300)},
-        {"rescaled": False},
-        {"dtype": INT32, "gain": 0.1},
-        {"per_tensor": True},
-        {"weights": (-8, 7), "gain": 0.3, "bias": net.pick(100, 2**29)},
-        {"weights": net.pick((-8, 7), (-127, 127)), "bias": 0, "zero_point": 0, "rescaled": False},
-        {"bias": 0, "zero_point": 0},
-    )
 
 
 @pytest.mark.parametrize("seed", range(4))

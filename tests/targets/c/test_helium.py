@@ -12,11 +12,10 @@ from quantport.ir import INT8, INT16, INT32, UINT8, operand
 from quantport.targets.c.generator import INSTRUCTION_SETS
 from quantport.targets.c.helium import HELIUM
 from quantport.targets.c.kernel import Code, InstructionSet
+from support.c_cases import integer_expressions, variety
 from support.c_graphs import Layers, check, kernels
 from support.fences import Fenced, with_alignment_checks
 from support.strict import WARNINGS
-from targets.c.test_dsp import variety
-from targets.c.test_portable import integer_expressions
 
 SAME = ir.Window((3, 3), padding=((1, 1), (1, 1)))
 INTEGERS = (INT8, UINT8, INT16, INT32)
