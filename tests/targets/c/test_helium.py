@@ -93,7 +93,9 @@ def test_dense_layers_and_long_sums(fenced):
         x = net.input((1, 2, net.between(1, 5), net.pick(520, 603)), INT16)
         how = {"weights": (120, 127), "bias": 2**33, "gain": 0.3, "clamp": outputs == 4}
         net.output(net.conv(x, outputs, net.pick(ir.Window(), SAME), **how))
+    net.output(net.conv(net.input((1, 1, 3, 21), INT16), 7, weights=(-8, 7), bias=2**33))
     net.output(net.conv(net.input((1, 1, 3, 5000)), 5))
+    net.output(net.conv(net.input((1, 1, 6, 8)), 1))  # constants shorter than a vector
     wide_apart = ir.Window((1, 3), dilation=(1, 40), padding=((0, 0), (80, 0)))
     net.output(net.conv(net.input((1, 1, 101, 48)), 6, wide_apart))
     assert fenced(net) > 20
@@ -196,6 +198,18 @@ def test_expressions_broadcasts_and_reductions(fenced):
     assert fenced(net) > 40
 
 
+def test_movement(fenced):
+    net = Layers()
+    for dtype, width in (INT8, 5), (INT8, 37), (INT16, 8), (ir.FLOAT32, 3), (UINT8, 4):
+        x = net.input((3, 4, width), dtype)
+        net.case(ir.Transpose((1, 0, 2)), x)
+        net.case(ir.Slice((range(1, 3), range(0, 4, 2), range(net.pick(0, 1), width))), x)
+        net.case(ir.Pad(((1, 0), (0, 2), net.pick((0, 0), (1, 2))), 7), x)
+        net.case(ir.Concat(net.between(1, 2)), x, net.constant(x.shape, dtype), x)
+        net.case(ir.Gather(net.between(0, 1)), x, net.input((4,), INT32, (-2, 9)))
+    fenced(net)
+
+
 def addition(net, dtype):
     bits = net.pick(12, 20, 22) if dtype.itemsize == 1 else 12
     a, b = (
@@ -204,6 +218,28 @@ def addition(net, dtype):
     )
     clamp = dtype != UINT8 and net.pick(True, False)
     return ir.Map((a + b).rescale(net.rescale(2.0**-bits, dtype, clamp=clamp)))
+
+
+def test_outputs_that_overlap_their_inputs():
+    """A long chain leaves the planner no room but to overlap, forward and backward."""
+    for seed in range(2):
+        net = Layers(seed)
+        x = net.input((2, 11, 90, 5), net.pick(INT8, INT8, INT16))
+        for _ in range(20):
+            channels, window = x.shape[3], net.pick(ir.Window(), SAME, net.window(*x.shape[1:3]))
+            window = replace(window, stride=(1, net.pick(1, 1, 1, 1, 2)))
+            groups = net.pick(1, 1, channels, None)
+            if groups is None:
+                x = net.add(
+                    ir.Pool("max", replace(SAME, padding=net.pick(SAME.padding, ((1, 1), (0, 2))))),
+                    x,
+                )
+            else:
+                outputs = net.between(2, 24) if groups == 1 else channels * net.pick(1, 1, 2)
+                x = net.conv(x, outputs, window, groups, gain=6, bias=99, zero_point=0)
+        net.output(x)
+        assert len(np.unique(ir.Interpreter(net.graph).run(net.draw())[0])) > 50
+        check(net, "cortex-m55", qemu(), calls=1)
 
 
 def network(seed):
@@ -227,6 +263,8 @@ def network(seed):
 @pytest.mark.parametrize("compiler", ["gcc", "clang", "zig"])
 def test_every_compiler_and_level(compiler):
     runners = [qemu(compiler, level) for level in ("-O0", "-Os", "-O2", "-O3")]
+    if compiler == "gcc":
+        runners.append(qemu(compiler, "-O2 -fno-omit-frame-pointer -mcpu=cortex-m55+nofp"))
     generated = check(network(len(compiler)), "cortex-m85", *runners)
     assert {"conv", "depthwise", "pointwise", "max_pool", "matmul"} <= set(kernels(generated))
 

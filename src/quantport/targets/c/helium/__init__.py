@@ -1,7 +1,7 @@
 """Kernels for Helium, the vector extension of Cortex-M55 and M85. They need no floating point."""
 
 from quantport import ir
-from quantport.targets.c.helium import conv, depthwise, elementwise, matmul, pool
+from quantport.targets.c.helium import conv, depthwise, elementwise, matmul, movement, pool
 from quantport.targets.c.kernel import InstructionSet
 from quantport.targets.c.portable import PORTABLE
 
@@ -12,6 +12,7 @@ HELIUM = InstructionSet(
         ir.Pool: [pool.pool],
         ir.Map: [elementwise.map_elements],
         ir.Reduce: [elementwise.reduce],
+        **movement.KERNELS,
     },
     libraries=["helium/helpers.c"],
     base=PORTABLE,
