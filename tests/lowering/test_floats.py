@@ -20,6 +20,7 @@ POINTWISE = [
     *(lambda x, name=name: getattr(torch, name)(x.abs() + 1e-3) for name in POSITIVE.split()),
     partial(F.gelu, approximate="tanh"),
     partial(F.threshold, threshold=0.5, value=-2.0),
+    lambda x: x[:21].reshape(3, 7).prod(1) + x[:5].prod() + x[:3].cumsum(0) + x.logsumexp(0),
     lambda x: x**3 + (x.abs() + 1) ** -1.5,
     lambda x: torch.where((x > 1).logical_or(x <= x.flip(0)), x, -torch.inf).clamp(min=-9),
     lambda x: (x == x.round()).float() + (x < 0) + (x >= 2) + x.int() + x.bool(),

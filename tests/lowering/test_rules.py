@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from support.lowering import assert_lowered, draw, grid_of, int8_weight, rounded
+import quantport as qp
+from support.lowering import Lambda, assert_lowered, draw, grid_of, int8_weight, rounded
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 widths = pytest.mark.parametrize("dtype", [torch.int8, torch.int16], ids=["a8", "a16"])
@@ -287,6 +288,11 @@ def test_reductions(dtype):
         lambda x: x.var(-1),
         lambda x: x.std((0, 2), correction=0),
         lambda x: x.norm(dim=1),
+        lambda x: x.logsumexp((0, 2)),
+        lambda x: x.cumsum(1),
+        lambda x: x.gather(1, x.argmax(1, keepdim=True)),
+        lambda x: torch.where((x > 0).any(2), x[..., 0], x[..., 1]),
+        lambda x: torch.where((x < 1).all(2), x[..., 0], x[..., 1]),
     ]
     assert_lowered([(f, [draw(3, 4, 9)]) for f in functions], dtype)
 
@@ -359,3 +365,25 @@ def test_sixteen_bits_with_a_zero_point():
     # These first move their input to a symmetric grid, which has up to half the resolution.
     sums = (lambda x: F.conv1d(x, weight(), padding=1), lambda x: x.mean(-1))
     assert_lowered([(f, [draw(2, 3, 8)]) for f in sums], torch.uint16, steps=4, target="c")
+
+
+def test_masks_given_at_run_time():
+    future = torch.full((6, 6), -torch.inf).triu(1)
+
+    def forward(x, padding):
+        mask = torch.zeros(2, 6).masked_fill(padding, -torch.inf)[:, None]
+        return rounded((rounded(x, 0.05) / 2 + mask + future).softmax(-1), 1 / 255, -128)
+
+    inputs = torch.randn(2, 6, 6), torch.arange(6) >= torch.tensor([[2], [5]])
+    artifact = qp.compile(Lambda(forward), inputs, target="reference", integer_only=True)
+    torch.testing.assert_close(artifact(*inputs), forward(*inputs), rtol=0, atol=1.01 / 255)
+
+
+def test_a_sum_far_finer_than_its_terms_is_named_as_float():
+    def forward(x, y):
+        return rounded(rounded(x, 1e4) + rounded(y, 1e-3), 1e-3)
+
+    inputs = torch.zeros(50), torch.randn(50) / 30
+    artifact = qp.compile(Lambda(forward), inputs, target="reference")
+    assert list(artifact.report().float_layers) == ["add"]
+    assert torch.equal(artifact(*inputs), forward(*inputs))

@@ -9,7 +9,7 @@ import numpy as np
 from quantport import ir
 from quantport.lowering.builder import Builder, Operands
 from quantport.lowering.grid import Grid
-from quantport.lowering.values import Quantized, Value
+from quantport.lowering.values import Floats, Quantized, Value
 
 # The int32 sum keeps two bits spare, which TOSA's RESCALE asks of its input.
 SUM_BITS = 29
@@ -55,6 +55,12 @@ class Affine(Value):
         offset = np.clip(self.offset, -limit, limit)
         steps = max(1.0, (reach + np.abs(offset).max()) / grid.scale)
         unit = grid.scale / 2 ** (SUM_BITS - math.ceil(math.log2(steps)))
+        # Rounding a byte's factor costs up to 128 units, and rounding any other term one.
+        if (
+            sum(128 if t.source.grid.dtype == ir.INT8 else 1 for t in self.terms) * unit
+            > grid.scale
+        ):
+            return Floats(self.b, self.floats()).quantize(grid)
 
         # Starting with a positive term spares a negation.
         terms = sorted(self.terms, key=lambda term: bool(np.all(term.factor < 0)))

@@ -60,11 +60,15 @@ class Builder:
 
     def map(self, body: Body, *inputs: ir.Tensor) -> ir.Tensor:
         """`body` of each element of the inputs, which broadcast as in PyTorch."""
-        aligned, operands = self._aligned(inputs), Operands()
+        aligned, whole = self._aligned(inputs), _trace(body, inputs)
+        read = sorted({expr.detail for expr in whole.walk() if expr.kind == "operand"})
         if all(x.data is not None for x in aligned):
-            return self.add(ir.Map(_trace(body, inputs)), *aligned)
-        elements = [operands.read(x) for x in aligned]
-        return self.add(ir.Map(body(*elements)), *operands.tensors)
+            return ir.Tensor.constant(
+                whole.evaluate([x.data for x in aligned if x.data is not None])
+            )
+        operands = Operands()
+        elements = [operands.read(x) if i in read else whole for i, x in enumerate(aligned)]
+        return self.add(ir.Map(whole.substitute(elements)), *operands.tensors)
 
     def reduce(
         self,

@@ -28,6 +28,7 @@ UNTAGGED = (
     aten.prelu,
     aten.where,
 )
+MASKING = -1e4  # an attention score this low stands for minus infinity
 FLOAT32_NOISE = 2**-21  # of a few operations, relative to the largest value
 
 
@@ -78,6 +79,10 @@ class Curve(Value):
         return self._affine(line)
 
     def exact(self) -> Quantized | None:
+        levels = self.values.double().unique().tolist()
+        if len(levels) == 2 and levels[0] <= MASKING and levels[1] == 0:  # an additive mask
+            grid = Grid.spanning(-1, 0, min(-levels[0], 1e30))
+            return Quantized(self.b, self.quantize(grid), grid)
         if not self.line or self.line.slope <= 0 or self.line.offset:
             return None
         grid = replace(self.source.grid, scale=self.source.grid.scale * self.line.slope)

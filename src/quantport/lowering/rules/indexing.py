@@ -12,7 +12,7 @@ from quantport import ir
 from quantport.lowering.builder import Builder
 from quantport.lowering.grid import Grid
 from quantport.lowering.registry import rule
-from quantport.lowering.values import Constant, Deferred, Value, moved
+from quantport.lowering.values import Constant, Deferred, Quantized, Value, moved
 
 aten = torch.ops.aten
 INDEX = Grid.spanning(*ir.limits(ir.INT32))
@@ -49,7 +49,6 @@ def gathered(b: Builder, x: ir.Tensor, axis: int, picks: np.ndarray) -> ir.Tenso
     aten.diagonal.default,
     aten.expand.default,
     aten.flip.default,
-    aten.gather.default,
     aten.reflection_pad1d.default,
     aten.reflection_pad2d.default,
     aten.repeat.default,
@@ -90,6 +89,23 @@ def index_select(b: Builder, x: Value, axis: int, indices: Value) -> Value:
         )
 
     return Deferred(b.shape, picked.quantize, in_float)
+
+
+@rule(aten.gather.default)
+def gather(b: Builder, x: Value, axis: int, indices: Value, *options: Any) -> Value:
+    if isinstance(indices, Constant):
+        return fixed_pattern(b, x, axis, indices, *options)
+    size, stride = x.shape[axis], math.prod(x.shape[axis % len(x.shape) + 1 :])
+    places = np.indices(indices.shape)
+    places[axis] = 0
+    starts = ir.Tensor.constant(np.ravel_multi_index(tuple(places), x.shape).astype(np.int32))
+    flat = b.map(
+        lambda i, start: i.maximum(0).minimum(size - 1) * stride + start,
+        indices.quantize(INDEX),
+        starts,
+    )
+    vector = moved(b, x, lambda tensor: b.reshape(tensor, (tensor.size,)), (math.prod(x.shape),))
+    return index_select(b, vector, 0, Quantized(b, flat, INDEX))
 
 
 @rule(aten.embedding.default)

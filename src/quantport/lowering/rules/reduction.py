@@ -1,16 +1,18 @@
 """Reductions along axes."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from quantport import ir
 from quantport.lowering.builder import Builder
 from quantport.lowering.grid import Grid
 from quantport.lowering.registry import rule
-from quantport.lowering.rules.indexing import INDEX
+from quantport.lowering.rules.indexing import INDEX, gathered
 from quantport.lowering.spatial import from_nhwc, to_nhwc
 from quantport.lowering.values import Deferred, Floats, Quantized, Value, moved, small_integers
 
@@ -61,13 +63,57 @@ def scaled_sum(b: Builder, x: Value, axes: list[int], factor: float) -> Value:
     return Deferred(b.shape, on_grid, in_float)
 
 
+@rule(aten.cumsum.default)
+def running_sum(b: Builder, x: Value, axis: int, _: Any) -> Value:
+    """A pool as long as the axis, which starts before it."""
+    size, axis = x.shape[axis], axis % len(x.shape)
+    window = ir.Window((1, size), padding=((0, 0), (size - 1, 0)))
+
+    def pool(op: ir.Pool, tensor: ir.Tensor) -> ir.Tensor:
+        rows = b.reshape(
+            tensor, (1, math.prod(x.shape[:axis]), size, math.prod(x.shape[axis + 1 :]))
+        )
+        return b.reshape(b.add(op, rows), b.shape)
+
+    def in_float() -> ir.Tensor:
+        return pool(ir.Pool("sum", window), x.floats())
+
+    def on_grid(grid: Grid) -> ir.Tensor:
+        if not (codes := small_integers(x)):
+            return Floats(b, in_float()).quantize(grid)
+        codes = codes.for_kernels()
+        return pool(
+            ir.Pool("sum", window, codes.grid.zero_point, grid.rescale(codes.grid.scale)),
+            codes.tensor,
+        )
+
+    return Deferred(b.shape, on_grid, in_float)
+
+
+@rule(aten.prod.default, aten.prod.dim_int)
+def product(b: Builder, x: Value, axis: int | torch.dtype | None, *_: Any) -> Value:
+    """In float, since no integer holds the range of a long product. Halves multiply in turn."""
+    reals = x.floats()
+    if not isinstance(axis, int):
+        reals, axis = b.reshape(reals, (reals.size,)), 0
+    axis %= reals.rank
+    while (size := reals.shape[axis]) > 1:
+        if size % 2:
+            reals = b.add(ir.Pad(tuple((0, int(i == axis)) for i in range(reals.rank)), 1.0), reals)
+        halves = (
+            gathered(b, reals, axis, np.arange(start, size + size % 2, 2)) for start in (0, 1)
+        )
+        reals = b.map(operator.mul, *halves)
+    return Floats(b, b.reshape(reals, b.shape))
+
+
 def _reversed(x: ir.Expr) -> ir.Expr:
     """Turns the order of a type's values around, and back."""
     return x * -1 if x.dtype == ir.FLOAT32 else (-1 - x.cast(ir.INT32)).cast(x.dtype)
 
 
 def _is_minimum(b: Builder) -> bool:
-    return "min" in str(b.node.target)
+    return str(b.node.target).split(".")[1] in ("all", "amin", "argmin", "min")
 
 
 @rule(aten.amax.default, aten.amin.default, aten.max.default, aten.min.default)
@@ -80,6 +126,13 @@ def extreme(b: Builder, x: Value, dims: Sequence[int] = (), *_: Any) -> Value:
         return b.reshape(b.reduce("max", axes, lambda element: element, tensor), b.shape)
 
     return moved(b, x, reduce)
+
+
+@rule(aten.any.default, aten.any.dim, aten.any.dims, aten.all.default, aten.all.dim, aten.all.dims)
+def any_or_all(b: Builder, x: Value, dims: Sequence[int] | int | None = None, *_: Any) -> Value:
+    if b.node.all_input_nodes[0].meta["val"].dtype != torch.bool:
+        raise b.refusal("its input is not boolean", "Compare it first, as in x != 0")
+    return extreme(b, x, [dims] if isinstance(dims, int) else dims or ())
 
 
 @rule(aten.argmax.default, aten.argmin.default)

@@ -58,7 +58,7 @@ def masked_fill(b: Builder, x: Value, mask: Value, fill: Value | float) -> Value
     return where(b, mask, fill, x)
 
 
-@rule(aten.maximum.default, aten.max.other)
+@rule(aten.maximum.default, aten.max.other, aten.clamp_min.Tensor)
 def maximum(b: Builder, x: Value, y: Value, pick: Any = ir.Expr.maximum) -> Value:
     return Deferred(
         b.shape,
@@ -67,7 +67,7 @@ def maximum(b: Builder, x: Value, y: Value, pick: Any = ir.Expr.maximum) -> Valu
     )
 
 
-@rule(aten.minimum.default, aten.min.other)
+@rule(aten.minimum.default, aten.min.other, aten.clamp_max.Tensor)
 def minimum(b: Builder, x: Value, y: Value) -> Value:
     return maximum(b, x, y, ir.Expr.minimum)
 

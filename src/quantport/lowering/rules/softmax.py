@@ -1,8 +1,9 @@
 """Softmax: each row's maximum, a sum of table entries, and one reciprocal or logarithm of it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -10,30 +11,31 @@ import torch
 
 from quantport import ir
 from quantport.lowering import floats
-from quantport.lowering.affine import SUM_BITS, Affine
-from quantport.lowering.builder import Builder
+from quantport.lowering.affine import SUM_BITS, Affine, Term
+from quantport.lowering.builder import Body, Builder
+from quantport.lowering.curve import MASKING
 from quantport.lowering.functions import LOG_BITS, bits_for, log2, reciprocal, select
 from quantport.lowering.grid import Grid
 from quantport.lowering.registry import rule
+from quantport.lowering.rules.reduction import reduced_axes
 from quantport.lowering.rules.selection import TRUTH, Choice
 from quantport.lowering.values import Constant, Deferred, Floats, Quantized, Value, small_integers
 
 aten = torch.ops.aten
-MASKING = -1e4  # a score this low stands for minus infinity
 
 
 @rule(aten.softmax.int, aten._softmax.default, aten._safe_softmax.default)
 def softmax(b: Builder, x: Value, axis: int, *_: Any) -> Value:
     def in_float() -> ir.Tensor:
-        reals, top, total = _float_rows(b, x, axis)
+        reals, top, total = _float_rows(b, x, [axis])
         return b.map(lambda real, top, total: floats.exp(real - top) / total, reals, top, total)
 
-    scores, kept = _unmasked(x)
-    if scores is None:
+    scores, masks = _unmasked(x)
+    if scores is None or scores.shape != b.shape:
         return Floats(b, in_float())
 
     def on_grid(grid: Grid) -> ir.Tensor:
-        rows = _Rows(b, scores, axis, kept)
+        rows = _Rows(b, scores, [axis], masks)
         bits, rescale = rows.bits, grid.rescale(2**-30)
         # Only a row that is masked whole sums to less than its largest entry.
         shares = b.map(lambda total: reciprocal(total.maximum(2**bits), 30 + bits), rows.totals)
@@ -48,27 +50,38 @@ def softmax(b: Builder, x: Value, axis: int, *_: Any) -> Value:
 
 @rule(aten.log_softmax.int, aten._log_softmax.default)
 def log_softmax(b: Builder, x: Value, axis: int, *_: Any) -> Value:
+    return _with_log_sum(b, x, [axis], lambda score, top, log: score - top - log)
+
+
+@rule(aten.logsumexp.default)
+def log_sum_exp(b: Builder, x: Value, dims: Sequence[int], _: bool) -> Value:
+    return _with_log_sum(b, x, reduced_axes(x, dims), lambda _, top, log: top + log)
+
+
+def _with_log_sum(b: Builder, x: Value, axes: list[int], body: Body) -> Value:
+    """`body` adds up some of: a score, its row's largest, and `log(sum(exp(score - largest)))`."""
+
     def in_float() -> ir.Tensor:
-        reals, top, total = _float_rows(b, x, axis)
-        return b.map(lambda real, top, log: real - top - log, reals, top, b.map(floats.log, total))
+        reals, tops, totals = _float_rows(b, x, axes)
+        return b.reshape(b.map(body, reals, tops, b.map(floats.log, totals)), b.shape)
 
     scores = small_integers(x)
     if scores is None:
         return Floats(b, in_float())
 
     def on_grid(grid: Grid) -> ir.Tensor:
-        rows = _Rows(b, scores, axis, None)
+        rows = _Rows(b, scores, axes, [])
         widest = scores.grid.scale * 256**scores.grid.dtype.itemsize
-        unit = (widest + math.log(x.shape[axis])) / 2**SUM_BITS
+        unit = (widest + math.log(2) * (30 - rows.bits)) / 2**SUM_BITS
         per_log = ir.Rescale.by(math.log(2) / 2**LOG_BITS / unit, ir.INT32)
         per_step = ir.Rescale.by(scores.grid.scale / unit, ir.INT32)
         logs = b.map(lambda t: (log2(t) - (rows.bits << LOG_BITS)).rescale(per_log), rows.totals)
 
-        def body(log: ir.Expr, code: ir.Expr, top: ir.Expr) -> ir.Expr:
-            below = (code.cast(ir.INT32) - top.cast(ir.INT32)).rescale(per_step)
-            return (below - log).rescale(grid.rescale(unit))
+        def in_units(code: ir.Expr, top: ir.Expr, log: ir.Expr) -> ir.Expr:
+            code, top = (each.rescale(per_step, scores.grid.zero_point) for each in (code, top))
+            return body(code, top, log).rescale(grid.rescale(unit))
 
-        return b.map(body, logs, *rows.tensors)
+        return b.reshape(b.map(in_units, *rows.tensors, logs), b.shape)
 
     return Deferred(b.shape, on_grid, in_float)
 
@@ -76,13 +89,16 @@ def log_softmax(b: Builder, x: Value, axis: int, *_: Any) -> Value:
 class _Rows:
     """The sum of `2**bits * exp(score - largest)` along each row, without masked scores."""
 
-    def __init__(self, b: Builder, scores: Quantized, axis: int, kept: ir.Tensor | None) -> None:
+    def __init__(
+        self, b: Builder, scores: Quantized, axes: list[int], masks: list[ir.Tensor]
+    ) -> None:
         self.grid = scores.grid
-        self.bits = 30 - bits_for(b.shape[axis])  # as many as leave room for the sum
-        mask = [kept] if kept else []
-        self.tensors = [scores.tensor, b.reduce("max", [axis], self.visible, scores.tensor, *mask)]
-        self.tensors += mask
-        self.totals = b.reduce("sum", [axis], self.power, *self.tensors)
+        # As many bits as leave room for the sum.
+        self.bits = 30 - bits_for(math.prod(scores.shape[axis] for axis in axes))
+        kept = [b.map(lambda *bits: reduce(ir.Expr.minimum, bits), *masks)] if masks[1:] else masks
+        tops = b.reduce("max", axes, self.visible, scores.tensor, *kept)
+        self.tensors = [scores.tensor, tops, *kept]
+        self.totals = b.reduce("sum", axes, self.power, *self.tensors)
 
     def visible(self, code: ir.Expr, kept: ir.Expr | None = None) -> ir.Expr:
         lowest = ir.literal(ir.limits(code.dtype)[0], code.dtype)
@@ -106,29 +122,46 @@ class _Rows:
         return table(high, 256 * self.grid.scale, self.bits).mul_shift(low, 30)
 
 
-def _unmasked(x: Value) -> tuple[Quantized | None, ir.Tensor | None]:
-    """The quantized scores behind an attention mask, and which of them count."""
+def _unmasked(x: Value) -> tuple[Quantized | None, list[ir.Tensor]]:
+    """The quantized scores behind any attention masks, and for each a 1 where a score counts."""
     if isinstance(x, Choice):
-        for scores, fill, flip in ((x.no, x.yes, True), (x.yes, x.no, False)):
+        for scores, fill, bit in ((x.no, x.yes, _cleared), (x.yes, x.no, lambda bit: bit)):
             if isinstance(fill, Constant) and fill.array.max() <= MASKING:
-                codes, kept = _unmasked(scores)
-                keep: Callable[..., ir.Expr] = _cleared if flip else lambda bit: bit
-                own = x.b.map(keep, x.condition.quantize(TRUTH))
-                return codes, x.b.map(ir.Expr.minimum, own, kept) if kept else own
-    if isinstance(x, Affine) and len(x.terms) == 1:
-        (source, factor), kept_scores = x.terms[0], x.offset > MASKING
-        if factor.size == 1 and factor > 0 and not x.offset[kept_scores].any():
-            grid = replace(source.grid, scale=source.grid.scale * factor.item())
-            kept = ir.Tensor.constant(np.asarray(kept_scores, np.int8))
-            return Quantized(x.b, source.tensor, grid), kept
-    return small_integers(x), None
+                codes, masks = _unmasked(scores)
+                return codes, [*masks, x.b.map(bit, x.condition.quantize(TRUTH))]
+    if isinstance(x, Affine):
+        added = [term for term in x.terms if _is_mask(term)]
+        rest, kept = [term for term in x.terms if not _is_mask(term)], x.offset > MASKING
+        if (
+            len(rest) == 1
+            and rest[0].step.size == 1
+            and rest[0].step > 0
+            and not x.offset[kept].any()
+        ):
+            source = rest[0].source
+            masks = [
+                x.b.map(lambda code: (code.cast(ir.INT32) + 1).cast(ir.INT8), term.source.tensor)
+                for term in added
+            ]
+            masks += [ir.Tensor.constant(kept.astype(np.int8))] if kept.size > 1 else []
+            return Quantized(
+                x.b, source.tensor, replace(source.grid, scale=rest[0].step.item())
+            ), masks
+    return small_integers(x), []
+
+
+def _is_mask(term: Term) -> bool:
+    grid = term.source.grid
+    return (grid.low, grid.high, grid.zero_point) == (-1, 0, 0) and bool(
+        np.all(-term.step <= MASKING)
+    )
 
 
 def _cleared(bit: ir.Expr) -> ir.Expr:
     return (1 - bit.cast(ir.INT32)).cast(bit.dtype)
 
 
-def _float_rows(b: Builder, x: Value, axis: int) -> tuple[ir.Tensor, ir.Tensor, ir.Tensor]:
+def _float_rows(b: Builder, x: Value, axes: list[int]) -> tuple[ir.Tensor, ir.Tensor, ir.Tensor]:
     reals = x.floats()
-    top = b.reduce("max", [axis], lambda real: real, reals)
-    return reals, top, b.reduce("sum", [axis], lambda real, top: floats.exp(real - top), reals, top)
+    top = b.reduce("max", axes, lambda real: real, reals)
+    return reals, top, b.reduce("sum", axes, lambda real, top: floats.exp(real - top), reals, top)
