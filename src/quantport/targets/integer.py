@@ -11,6 +11,7 @@ import torch
 from quantport import ir
 from quantport.lowering import Lowered, lower
 from quantport.passes import optimize
+from quantport.passes.rewriting import remove_dead_nodes
 from quantport.targets.interface import Build, Request, TensorSpec
 
 
@@ -28,7 +29,7 @@ class IntegerBuild(Build):
         self.graph = given or optimize(self.lowered.graph)
         self.inputs = [_spec(port) for port in self.graph.inputs]
         self.outputs = [_spec(port) for port in self.graph.outputs]
-        self.float_layers = list(dict.fromkeys(n.layer for n in self.graph.nodes if _is_float(n)))
+        self.float_layers = () if given else _float_layers(self.lowered.graph)
 
     @cached_property
     def lowered(self) -> Lowered:
@@ -56,5 +57,12 @@ def _spec(port: ir.Port) -> TensorSpec:
     return TensorSpec(port.name, port.logical_shape, dtype, port.scale, port.zero_point)
 
 
-def _is_float(node: ir.Node) -> bool:
-    return any(x.dtype == ir.FLOAT32 for x in (*node.inputs, *node.outputs))
+def _float_layers(graph: ir.Graph) -> list[str]:
+    """Read before fusion, which can hide float arithmetic between two integer tensors."""
+    names = (
+        node.layer
+        for node in remove_dead_nodes(graph).nodes
+        if not isinstance(node.op, ir.Reshape | ir.Transpose)
+        and any(x.dtype == ir.FLOAT32 for x in (*node.inputs, *node.outputs))
+    )
+    return list(dict.fromkeys(names))
