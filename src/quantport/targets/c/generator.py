@@ -13,7 +13,7 @@ from quantport.targets.c.dsp import DSP
 from quantport.targets.c.helium import HELIUM
 from quantport.targets.c.portable import PORTABLE
 from quantport.targets.c.program import Program
-from quantport.targets.c.syntax import block, ctype, render
+from quantport.targets.c.syntax import block, ctype, quoted, render
 from quantport.targets.c.thumb1 import THUMB1
 from quantport.targets.c.unit import Unit
 
@@ -45,7 +45,11 @@ def generate(graph: ir.Graph, name: str, target: str) -> Generated:
     ports = {"input": program.graph.inputs, "output": program.graph.outputs}
     arena_size = max(1, -(-program.plan.size // ARENA_ALIGNMENT)) * ARENA_ALIGNMENT
 
-    bodies = {f"void {name}_init": program.init(), f"void {name}_run": program.run()}
+    calls = "\n".join(
+        f"/* {quoted(step.node.layer)} */\nQP_LAYER({index}, {step.call.removesuffix(';')});"
+        for index, step in enumerate(program.steps)
+    )
+    bodies = {f"void {name}_init": program.init(), f"void {name}_run": calls}
     for side, const in ("input", ""), ("output", "const "):
         for index, port in enumerate(ports[side]):
             head = f"{const}{ctype(port.tensor.dtype)} *{name}_{side}_{index}"
@@ -54,10 +58,10 @@ def generate(graph: ir.Graph, name: str, target: str) -> Generated:
         block(f"{head}(void *arena)", f"uint8_t *memory = arena;\n{body or '(void)memory;'}")
         for head, body in bodies.items()
     ]
-    values = {"name": name, "target": target}
-    header = render(
-        "header.h.j2", **values, arena_size=arena_size, ports=ports, layout=_layout, real=_real
-    )
+    layers = [_string(step.node.layer or step.name) for step in program.steps]
+    values = {"name": name, "target": target, "layers": layers}
+    spelling = {"layout": _layout, "real": _real, "limits": ir.limits}
+    header = render("header.h.j2", **values, **spelling, arena_size=arena_size, ports=ports)
     definitions = unit.definitions("\n".join(functions))
     source = render("source.c.j2", **values, definitions=definitions + functions)
     inputs, outputs = (tuple(port.tensor.nbytes for port in side) for side in ports.values())
@@ -75,3 +79,9 @@ def _layout(port: ir.Port) -> str:
 
 def _real(value: float) -> str:
     return f"{np.float32(value)!s}f"
+
+
+def _string(text: str) -> str:
+    """Any text as a C literal of its UTF-8. A question mark could start a trigraph."""
+    data = text.encode(errors="replace").decode("latin-1")
+    return '"' + re.sub(r'[^ -~]|["?\\]', lambda match: f"\\{ord(match[0]):03o}", data) + '"'

@@ -8,6 +8,7 @@ import numpy as np
 from quantport.engines import CoreEngine, Engine, HostEngine, start_core
 from quantport.targets.arena import buffers_of
 from quantport.targets.c.generator import generate
+from quantport.targets.c.self_test import self_test
 from quantport.targets.integer import IntegerBuild
 from quantport.targets.interface import Costs, LayerCost, Request
 
@@ -36,9 +37,11 @@ class CBuild(IntegerBuild):
             self.engine.reset()
 
     def files(self) -> dict[str, bytes]:
+        # Only the saved file has the self-test, since making it runs the interpreter.
+        source = self.module.source + self_test(self.graph, self.program, self.name)
         return {
             f"{self.name}.h": self.module.header.encode(),
-            f"{self.name}.c": self.module.source.encode(),
+            f"{self.name}.c": source.encode(),
         }
 
     def costs(self, measure: bool) -> Costs:

@@ -23,6 +23,7 @@ class Unit:
     """
 
     def __init__(self, libraries: Iterable[str]) -> None:
+        self.constants: dict[str, np.ndarray] = {}
         self._texts: dict[str, str] = {}
         self._names: dict[Hashable, str] = {}
         self._counts: Counter[str] = Counter()
@@ -41,6 +42,7 @@ class Unit:
         """Defines an array in flash, unless the same one exists, and returns a pointer to it."""
         name = self._name(stem, (data.dtype, data.tobytes()))
         if name not in self._texts:
+            self.constants[name] = data
             self._texts[name] = _array(name, data.ravel())
         return f"{name}.values"
 
@@ -76,5 +78,5 @@ def _array(name: str, data: np.ndarray) -> str:
     items = list(map(spelling.format, data.tolist()))
     width = max(_BYTES_PER_LINE // data.itemsize, 4)
     rows = (INDENT + "".join(items[at : at + width]) for at in range(0, len(items), width))
-    head = f"static const union {{ {'; '.join(members)}; }} {name} = {{{{"
+    head = f"static const union {{ {'; '.join(members)}; }} {name} QP_WEIGHTS = {{{{"
     return "\n".join(chain([head], rows, ["}};"]))
