@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from quantport import report
 from quantport.errors import QuantportError
 from quantport.frontend import Program, Source, capture
+from quantport.libraries import as_library
 from quantport.samples import shaped_like
 from quantport.targets import find_target
 from quantport.targets.conversion import from_device, to_device
@@ -95,8 +96,14 @@ class Artifact:
         self._report = self._report or report.summarize(self.name, self.target, self._build)
         return self._report
 
-    def save(self, directory: str | os.PathLike[str]) -> list[Path]:
-        """Writes the target's files and the reports, and returns their paths."""
+    def save(self, directory: str | os.PathLike[str], *, library: str | None = None) -> list[Path]:
+        """Writes the target's files and the reports, and returns their paths.
+
+        `library` lays C files out for "cmake", "arduino", "platformio" or "zephyr".
+        """
+        files = self._build.files()
+        if library is not None:
+            files = as_library(library, files, self.name, self.target)
         try:
             summary = self.report()
         except QuantportError:  # saving needs no compiler or emulator
@@ -105,7 +112,7 @@ class Artifact:
             "report.json": summary.to_json().encode(),
             "report.html": summary.to_html().encode(),
         }
-        return _write_all(Path(directory), self._build.files() | reports)
+        return _write_all(Path(directory), files | reports)
 
 
 def _detach_state(program: Program) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from quantport.cli import building
 from quantport.cli.terminal import note, working
 from quantport.errors import QuantportError
+from quantport.libraries import LAYOUTS, require_library
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,6 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", type=Path, required=True, metavar="DIR", help="the folder to write to"
     )
+    parser.add_argument("--library", choices=LAYOUTS, help="lay the C files out for a build system")
 
 
 def run(arguments: Namespace) -> int:
@@ -20,9 +22,11 @@ def run(arguments: Namespace) -> int:
     nearest = next(path for path in (output, *output.absolute().parents) if path.exists())
     if not nearest.is_dir():
         raise QuantportError(f"{nearest} is a file; give --output a folder")
+    if arguments.library:
+        require_library(arguments.library, arguments.target)
     artifact = building.build(arguments)
     with working(f"Saving to {output}"):
-        artifact.save(output)
+        artifact.save(output, library=arguments.library)
     try:
         with working("Measuring size and speed"):
             summary = str(artifact.report())

@@ -1,0 +1,64 @@
+"""Lays a model's C files out as a library of a build system."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import jinja2
+
+from quantport.errors import QuantportError
+from quantport.targets import TARGETS, find_target
+
+# The files of each library: a path, and the template in the library's folder that fills it.
+# None stands for the model's own file of that name.
+LAYOUTS: dict[str, dict[str, str | None]] = {
+    "cmake": {"{name}.h": None, "{name}.c": None, "CMakeLists.txt": "CMakeLists.txt.j2"},
+    "arduino": {
+        "src/{name}.h": "header.h.j2",
+        "src/{name}.c": None,
+        "library.properties": "library.properties.j2",
+        "examples/SelfTest/SelfTest.ino": "SelfTest.ino.j2",
+    },
+    "platformio": {"src/{name}.h": None, "src/{name}.c": None, "library.json": "library.json.j2"},
+    "zephyr": {
+        "include/{name}.h": None,
+        "src/{name}.c": None,
+        "zephyr/module.yml": "module.yml.j2",
+        "zephyr/CMakeLists.txt": "CMakeLists.txt.j2",
+        "zephyr/Kconfig": "Kconfig.j2",
+    },
+}
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    undefined=jinja2.StrictUndefined,
+    keep_trailing_newline=True,
+)
+
+
+def require_library(library: str, target: str) -> None:
+    if library not in LAYOUTS:
+        raise QuantportError(f"unknown library {library!r}. The libraries: {', '.join(LAYOUTS)}.")
+    if find_target(target).module != "c":
+        targets = ", ".join(name for name, known in TARGETS.items() if known.module == "c")
+        raise QuantportError(
+            f"the target {target!r} gives no C that runs by itself, so it cannot be saved as a "
+            f"library for {library}. Ask for no library, or compile for one of {targets}."
+        )
+
+
+def as_library(
+    library: str, files: Mapping[str, bytes], name: str, target: str
+) -> dict[str, bytes]:
+    """The library's files by path, made from those of a target."""
+    require_library(library, target)
+    header = files[f"{name}.h"].decode()
+    values = {"name": name, "NAME": name.upper(), "target": target, "header": header}
+    laid_out = {}
+    for pattern, template in LAYOUTS[library].items():
+        path = pattern.format(name=name)
+        laid_out[path] = (
+            _TEMPLATES.get_template(f"{library}/{template}").render(values).encode()
+            if template
+            else files[Path(path).name]
+        )
+    return laid_out
