@@ -12,6 +12,6 @@ THUMB1 = InstructionSet(
         ir.Map: [add.add],
         ir.Pool: [pool.pool],
     },
-    libraries=["thumb1/instructions.c", "thumb1/helpers.c"],
+    libraries=["assembly.c", "thumb1/instructions.c", "thumb1/helpers.c"],
     base=PORTABLE,
 )

@@ -1,19 +1,7 @@
-/* Each instruction stands beside its meaning in C, which runs wherever the assembly cannot. */
 #if defined(__GNUC__) && defined(__thumb__) && !defined(__ARM_RWPI) && !defined(QUANTPORT_NO_ASM)
-#define QP_DO(assembly, meaning) __asm__(".syntax unified\n\t" assembly);
-#if __has_attribute(no_stack_protector)
-#define QP_ROUTINE __attribute__((naked, noinline, no_instrument_function, no_stack_protector)) static
+#define QP_ASSEMBLY 1
 #else
-#define QP_ROUTINE __attribute__((naked, noinline, no_instrument_function)) static
-#endif
-#define QP_UNUSED __attribute__((unused))
-#else
-#define QP_DO(assembly, meaning) meaning;
-#define QP_ROUTINE static
-#define QP_UNUSED
-#endif
-#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
-#error "These kernels are little-endian. Compile the model for the target c."
+#define QP_ASSEMBLY 0
 #endif
 
 #define QP_ARGUMENTS \
@@ -26,8 +14,6 @@
 #define QP_LEAVE(words) QP_DO("add sp, #4 * " #words "\n\tpop {r4-r7, pc}", \
     (void)(r0 | r1 | r2 | r3 | r4 | r5 | r6 | r7 | r8 | r9 | r10 | r11 | r12 | lr | carry | result); \
     (void)stack)
-#define QP_SAVE(t, slot) QP_DO("str " #t ", [sp, #4 * " #slot "]", stack[slot] = t)
-#define QP_RESTORE(t, slot) QP_DO("ldr " #t ", [sp, #4 * " #slot "]", t = stack[slot])
 
 /* `way` is f for a label further on, and b for one further back. */
 #define QP_LABEL(n) QP_DO(#n ":", label_##n:)
