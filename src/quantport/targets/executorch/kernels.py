@@ -1,6 +1,5 @@
 """Rewrites a program into calls that the stock runtime's kernels take."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +11,13 @@ from quantport.targets.exported import Editor, expand_adaptive_max, settle_weigh
 
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
 
+_SCALE_TYPES = {
+    decomposed.quantize_per_channel.default: torch.float64,
+    decomposed.dequantize_per_channel.default: torch.float32,
+    decomposed.quantize_per_token.default: torch.float64,
+    decomposed.dequantize_per_token.default: torch.float64,
+}
+
 
 def fit_to_kernels(program: ExportedProgram) -> ExportedProgram:
     editor = Editor(program)
@@ -19,10 +25,7 @@ def fit_to_kernels(program: ExportedProgram) -> ExportedProgram:
     settle_weights(editor)
     expand_adaptive_max(editor)
     read_weights_in_place(editor)
-    for node in editor.calls_of(*_REWRITES):
-        with editor.before(node):
-            if result := _REWRITES[node.target](editor, node):
-                editor.replace(node, result)
+    _cast_parameters(editor)
     return editor.finish()
 
 
@@ -38,27 +41,18 @@ def _drop_memory_formats(editor: Editor) -> None:
             node.target = aten.reshape.default  # holds for any layout of the input
 
 
-def _cast(editor: Editor, x: Any, dtype: torch.dtype) -> Any:
-    if x is None or x.meta["val"].dtype == dtype:
-        return x
-    if editor.is_fixed(x):
-        return editor.constant(editor.value(x).to(dtype))
-    return editor.call(aten.to.dtype, x, dtype)
-
-
-def _typed_parameters(scale_type: torch.dtype) -> Callable[[Editor, Node], None]:
+def _cast_parameters(editor: Editor) -> None:
     """The kernels abort on other types of scale, and misread other types of zero point."""
-
-    def rewrite(editor: Editor, node: Node) -> None:
-        node.update_arg(1, _cast(editor, node.args[1], scale_type))
-        node.update_arg(2, _cast(editor, node.args[2], torch.int64))
-
-    return rewrite
-
-
-_REWRITES: dict[Any, Callable[[Editor, Node], Node | None]] = {
-    decomposed.quantize_per_channel.default: _typed_parameters(torch.float64),
-    decomposed.dequantize_per_channel.default: _typed_parameters(torch.float32),
-    decomposed.quantize_per_token.default: _typed_parameters(torch.float64),
-    decomposed.dequantize_per_token.default: _typed_parameters(torch.float64),
-}
+    casts: dict[tuple[Node, torch.dtype], Node] = {}
+    node: Any
+    for node in editor.calls_of(*_SCALE_TYPES):
+        for index, dtype in ((1, _SCALE_TYPES[node.target]), (2, torch.int64)):
+            x = node.args[index]
+            if x is None or x.meta["val"].dtype == dtype:
+                continue
+            if editor.is_fixed(x):
+                casts[x, dtype] = editor.constant(editor.value(x).to(dtype))
+            elif (x, dtype) not in casts:
+                with editor.before(node):
+                    casts[x, dtype] = editor.call(aten.to.dtype, x, dtype)
+            node.update_arg(index, casts[x, dtype])

@@ -6,6 +6,7 @@ import torch
 from torch.export import ExportedProgram
 
 from quantport.nodes import layer_name
+from quantport.targets.executorch.scalars import share_scalars
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Pte:
 def serialize(program: ExportedProgram) -> Pte:
     # Imported late, when the caller has silenced what ExecuTorch logs as it loads.
     from executorch import exir
+    from executorch.exir._serialize import _PTEFile, _serialize_pte_binary
     from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 
     # The dialect's verifier refuses 16-bit codes, which the kernels take.
@@ -28,6 +30,9 @@ def serialize(program: ExportedProgram) -> Pte:
     initialize = InitializedMutableBufferPass([""])
     result = edge.to_executorch(exir.ExecutorchBackendConfig(passes=[initialize]))
     plan = result.executorch_program.execution_plan[0]
+    share_scalars(plan)
+    contents = _PTEFile(result.executorch_program, result._emitter_output.mutable_data)
+    data = bytes(_serialize_pte_binary(contents))
 
     layers: dict[str, list[str]] = {}
     for node in result.exported_program().graph.nodes:
@@ -39,7 +44,7 @@ def serialize(program: ExportedProgram) -> Pte:
         if (index := getattr(instruction.instr_args, "op_index", None)) is not None:
             name = _name(plan.operators[index].name, plan.operators[index].overload)
         steps.append((name, layers[name].pop(0) if layers.get(name) else ""))
-    return Pte(result.buffer, sum(plan.non_const_buffer_sizes), steps)
+    return Pte(data, sum(plan.non_const_buffer_sizes), steps)
 
 
 def _name(operator: str, overload: str) -> str:

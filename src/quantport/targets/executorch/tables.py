@@ -20,7 +20,7 @@ aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
 
 # A dequantized slice may fill this many bytes, or this share of all the weights' size. Each
 # slice adds a few hundred bytes to the file, so the share bounds their number.
-_SLICE_BYTES = 32 * 1024
+_SLICE_BYTES = 52 * 1024
 _SLICE_SHARE = 1 / 8
 _CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.convolution)
 

@@ -36,7 +36,8 @@ def float_layers(program: ExportedProgram) -> list[str]:
     varying: set[Node] = set()
     sources = {spec.arg.name for spec in signature.input_specs if spec.target in changing}
     exact: dict[Node, bool] = {}  # holds integers, or codes that were only dequantized and moved
-    entered: dict[Node, bool] = {}  # is at most pointwise arithmetic away from such values
+    entered: dict[Node, bool] = {}  # is computed from such values alone
+    chained: dict[Node, bool] = {}  # holds the result of a layer that was not rounded since
     for node in program.graph.nodes:
         name, operands = operator_name(node), _operands(node)
         if node.name in sources or node.name in signature.user_inputs or varying & {*operands}:
@@ -48,6 +49,7 @@ def float_layers(program: ExportedProgram) -> list[str]:
             or (name in _MOVING and all(exact[x] for x in inputs))
         )
         entered[node] = exact[node] or (bool(name) and all(entered[x] for x in inputs))
+        chained[node] = not exact[node] and (not _is_light(node) or any(map(chained.get, inputs)))
 
     rounded: dict[Node, bool] = {}  # nothing but pointwise arithmetic lies before its quantize
     scaling: set[Node] = set()  # quantizes by token, or finds the scales; its layer is named anyway
@@ -71,7 +73,8 @@ def float_layers(program: ExportedProgram) -> list[str]:
             return True
         if not all(exact[weight] for weight in _weights(node)):
             return True
-        return not all(entered[x] for x in operands if x in varying)
+        inputs = [x for x in operands if x in varying]
+        return not all(entered[x] and (_is_light(node) or not chained[x]) for x in inputs)
 
     found = (
         node
