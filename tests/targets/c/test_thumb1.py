@@ -87,6 +87,14 @@ def test_chains_whose_outputs_replace_their_inputs():
     assert any(plan.offsets[node.output] == plan.offsets[node.inputs[0]] for node in steps)
 
 
+def test_depthwise_does_not_overtake_its_input():
+    """With so much padding on top it would, in place, although its output is no larger."""
+    net = Layers()
+    window = ir.Window((2, 1), (2, 1), padding=((12, 0), (0, 0)))
+    net.output(net.conv(net.input((1, 12, 90, 4)), 4, window, 4))
+    check(net, CORE, quick, calls=1)
+
+
 def test_dense_layers():
     net = Layers()
     for outputs in range(1, 26):
@@ -211,6 +219,10 @@ def test_strides_beyond_the_reach_of_an_offset():
     net.output(net.conv(net.input((1, 1, 7, 2)), 1111))
     net.output(net.conv(net.input((1, 2, 7, 700)), 700, ir.Window((2, 2)), 700))
     net.output(net.conv(net.input((1, 3, 2200, 2)), 2, ir.Window((3, 3), (1, 150), (1, 170)), 2))
+    for channels in 1, 3, 4:
+        x = net.input((1, 6, 700, channels))
+        net.output(net.conv(x, 2, ir.Window((5, 2), (1, 140), (1, 90))))
+    net.output(net.conv(net.input((1, 140, 12, 16)), 2, ir.Window((140, 1))))  # a loop to a row
     check(net, CORE, quick, calls=1)
 
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from quantport.targets.c.unit import Unit
 
 HIGH = ("r12", "lr", "r8", "r9", "r10", "r11")  # the first two are free to use
+MAX_IMMEDIATE, MAX_OFFSET = 255, 31  # the offset counts elements
 # To earn its flash, a byte of code must save some cycles and a share of its routine's time.
 _CYCLES_PER_BYTE, _SHARE_PER_BYTE = 4, 0.01 / 250
-MAX_IMMEDIATE, MAX_OFFSET = 255, 31  # the offset counts elements
 _SHORT_BRANCH, _LONG_BRANCH = 124, 1020  # instructions that BNE and B can go back over
 _UNROLLINGS = (1, 2, 4, 8)
 _CALL_CYCLES = 30
@@ -40,7 +40,7 @@ class Routine:
 
     def __init__(self) -> None:
         self._code: list[tuple[str, tuple[str | int, ...]]] = []
-        self._slots = self._labels = self._longest_loop = 0
+        self._slots = self._frame = self._labels = self._longest_loop = 0
         self._passes, self._cycles = 1.0, 0.0
 
     def __call__(self, name: str, *operands: str | int) -> None:
@@ -55,6 +55,7 @@ class Routine:
         """Keeps a low register in a new slot on the stack."""
         self("SAVE", register, self._slots)
         self._slots += 1
+        self._frame = max(self._frame, self._slots)
         return self._slots - 1
 
     def constant(self, register: str, number: int) -> None:
@@ -134,6 +135,7 @@ class Routine:
                 yield from [None] * unroll
                 for pointer in pointers:
                     self.settle(pointer, spare)
+            self._slots = end  # free for the next loop
         yield from [None] * (count - passes * unroll)
 
     def cost(self, calls: float) -> float:
@@ -145,8 +147,8 @@ class Routine:
 
     def define(self, unit: Unit, stem: str) -> str:
         used = {operand for _, operands in self._code for operand in operands}
-        kept = list(enumerate((name for name in HIGH[2:] if name in used), self._slots))
-        words = max(self._slots + len(kept), 1)
+        kept = list(enumerate((name for name in HIGH[2:] if name in used), self._frame))
+        words = max(self._frame + len(kept), 1)
         lines = [
             f"QP_ENTER({words})",
             *(f"QP_MOV(r4, {name}) QP_SAVE(r4, {slot})" for slot, name in kept),
