@@ -4,10 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from quantport.errors import QuantportError
+from quantport.quiet import quiet_libraries
 
 if TYPE_CHECKING:
     from quantport.artifact import Artifact, compile
     from quantport.ops import register_ops
+    from quantport.ops.translations import onnx_translations
     from quantport.quantization import Quantizer, quantize
     from quantport.targets.interface import TensorSpec
 
@@ -17,6 +19,7 @@ __all__ = [
     "QuantportError",
     "TensorSpec",
     "compile",
+    "onnx_translations",
     "quantize",
     "register_ops",
 ]
@@ -27,6 +30,7 @@ _HOMES = {
     "Quantizer": "quantization",
     "TensorSpec": "targets.interface",
     "compile": "artifact",
+    "onnx_translations": "ops.translations",
     "quantize": "quantization",
     "register_ops": "ops",
 }
@@ -35,7 +39,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'quantport' has no attribute {name!r}")
-    return getattr(import_module(f"quantport.{_HOMES[name]}"), name)
+    with quiet_libraries():
+        return getattr(import_module(f"quantport.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

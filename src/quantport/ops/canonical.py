@@ -107,14 +107,12 @@ def _is_unsigned(dtype: torch.dtype) -> bool:
 
 
 def limits(dtype: torch.dtype, bounds: Bounds) -> tuple[int, int]:
-    """The bounds, and the type's own where one is missing."""
+    """The bounds, and the type's own where one is missing or is computed at run time."""
     if not (width := re.fullmatch(r"torch\.u?int(\d+)", str(dtype))):
         raise QuantportError(f"codes of type {dtype} are not supported. Quantize to integers.")
-    if not all(map(is_known, bounds)):
-        raise QuantportError("quant_min and quant_max must be constants. Pass them as numbers.")
     count = 2 ** int(width[1])
     least = 0 if _is_unsigned(dtype) else -count // 2
-    low, high = bounds
+    low, high = (bound if is_known(bound) else None for bound in bounds)
     return least if low is None else int(low), least + count - 1 if high is None else int(high)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from quantport.ops.canonical import Scale, ZeroPoint, along, cast, dequantize, quantize
+from quantport.ops.canonical import Scale, ZeroPoint, along, cast, dequantize, is_known, quantize
 from quantport.ops.dialects.ranges import Range
 from quantport.ops.registry import Dialect, Form
 
@@ -23,7 +23,10 @@ dialect.enter(Form.FLOAT, "dequantize_per_channel_group")
 def quantize_per_tensor(
     x: Tensor, scale: Scale, zero_point: ZeroPoint, low: Any, high: Any, dtype: torch.dtype
 ) -> Tensor:
-    return quantize(x, scale, zero_point, dtype, (low, high))
+    codes = quantize(x, scale, zero_point, dtype, (low, high))
+    if is_known(low) and is_known(high):
+        return codes
+    return codes.float().clamp(low.float().reshape(()), high.float().reshape(())).to(dtype)
 
 
 @dialect.rewrite(Form.EITHER, "dequantize_per_tensor")
