@@ -4,15 +4,17 @@ import io
 import json
 import os
 import pickle
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-import torch.ao.quantization.fx._decomposed  # defines the operators that quantized files name
 from torch.export import ExportedProgram
 from torch.export.pt2_archive import PT2ArchiveReader, constants
 
 from quantport.errors import QuantportError
+from quantport.ops import load_operators
+from quantport.ops.upstream import load_torchao
 
 
 def load(path: str | os.PathLike[str]) -> ExportedProgram:
@@ -23,7 +25,10 @@ def load(path: str | os.PathLike[str]) -> ExportedProgram:
     try:
         with PT2ArchiveReader(io.BytesIO(contents)) as archive:
             _refuse_code(archive)
+            load_operators(_operators(archive))
         return torch.export.load(io.BytesIO(contents))
+    except QuantportError:
+        raise
     except pickle.UnpicklingError:
         raise QuantportError(
             f"{path} holds pickled objects or compiled code, which could run anything. If you "
@@ -48,7 +53,15 @@ def _refuse_code(archive: PT2ArchiveReader) -> None:
         raise ValueError("it holds no exported program")
     for name in _pickles(archive):
         if record := archive.read_bytes(name):
+            if b"torchao" in record:
+                load_torchao()  # which declares its tensor subclasses safe
             torch.load(io.BytesIO(record), weights_only=True)
+
+
+def _operators(archive: PT2ArchiveReader) -> list[str]:
+    graph = archive.read_string(constants.MODELS_FILENAME_FORMAT.format("model"))
+    calls = re.findall(r'"torch\.ops\.(\w+)\.([\w.]+)"', graph)
+    return [f"{namespace}::{name}".removesuffix(".default") for namespace, name in calls]
 
 
 def _pickles(archive: PT2ArchiveReader) -> Iterator[str]:

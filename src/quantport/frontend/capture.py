@@ -70,7 +70,17 @@ def capture(source: Source, example_inputs: Any = None, dynamic_shapes: Any = No
             ) from error
     if not all(isinstance(name, str) for name in exported.graph_signature.user_outputs):
         raise QuantportError("the model returns something that is no tensor. Return tensors only.")
+    _detach_state(original, exported)
     return Program(original, exported, tuple(examples))
+
+
+def _detach_state(original: ExportedProgram, exported: ExportedProgram) -> None:
+    """An export shares its buffers with the user's model, which they may go on running."""
+    for name in exported.graph_signature.buffers_to_mutate.values():
+        for program in (original, exported):
+            for stored in (program.state_dict, program.constants):
+                if name in stored:
+                    stored[name] = stored[name].clone()
 
 
 def _open(source: Source, examples: Any) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]]:

@@ -31,12 +31,12 @@ def register_ops() -> None:
 
 def load_operators(names: Iterable[str]) -> None:
     """Defines the quantized operators among `names`, importing no more than they need."""
-    for name in sorted(set(names).difference(upstream.defined_operators(*NAMESPACES))):
-        if name.startswith("torchao::"):
-            upstream.load_torchao()
-        elif find_operator(name) and name not in upstream.defined_operators(*NAMESPACES):
-            require_extra("executorch", f"the operator {name}")
-            register_ops()
+    missing = set(names).difference(upstream.defined_operators(*NAMESPACES))
+    if any(name.startswith("torchao::") for name in missing):
+        upstream.load_torchao()
+    if others := [x for x in missing if find_operator(x) and not x.startswith("torchao::")]:
+        require_extra("executorch", f"the operator {min(others)}")
+        register_ops()
     register_kernels()
 
 

@@ -18,6 +18,7 @@ class Form(Enum):
     """What a call becomes, which decides the targets that take it."""
 
     STATIC = auto()  # integers whose scales are known when compiling
+    WEIGHTS = auto()  # the same with many scales, which integer kernels take only for constants
     EITHER = auto()  # STATIC if its scales are constants, else DYNAMIC
     DYNAMIC = auto()  # integers whose scales are computed at run time
     FLOAT = auto()  # float arithmetic, perhaps with integer weights

@@ -16,8 +16,8 @@ from quantport.quiet import quiet_libraries
 
 def defined_operators(*namespaces: str) -> list[str]:
     """Every overload that the process has, such as `cadence::quantized_linear.per_tensor`."""
-    names = torch._C._dispatch_get_all_op_names()
-    return sorted(name for name in names if name.partition("::")[0] in namespaces)
+    schemas = (x for x in torch._C._jit_get_all_schemas() if x.name.split("::")[0] in namespaces)
+    return sorted(f"{x.name}.{x.overload_name}".removesuffix(".") for x in schemas)
 
 
 def overload_named(name: str) -> torch._ops.OpOverload:

@@ -82,7 +82,10 @@ def max_pool_channels_last(x: Tensor, *window: Any) -> Tensor:
 
 @dialect.rewrite(Form.STATIC, "avg_pool2d")
 def average_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, *rest: Any) -> Tensor:
-    *options, zero_point, is_last = rest
+    ceil_mode, counts_padding, divisor, zero_point, is_last = rest
+    if ceil_mode and counts_padding:  # unlike in ATen, a window counts in full where it overhangs
+        divisor = divisor or kernel[0] * kernel[-1]
+    options = (ceil_mode, counts_padding, divisor)
     x, is_real = x.movedim(-1, 1) if is_last else x, x.is_floating_point()
     y = x if is_real else dequantize(x, 1.0, first(zero_point))
     y = functional.avg_pool2d(y, kernel, stride or kernel, padding or 0, *options)

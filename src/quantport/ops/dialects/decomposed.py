@@ -14,7 +14,7 @@ from quantport.ops.registry import Dialect, Form
 dialect = Dialect("quantized_decomposed")
 
 # Canonical in every overload.
-dialect.enter(Form.STATIC, "quantize_per_channel", "dequantize_per_channel")
+dialect.enter(Form.WEIGHTS, "quantize_per_channel", "dequantize_per_channel")
 dialect.enter(Form.DYNAMIC, "quantize_per_token", "dequantize_per_token")
 dialect.enter(Form.FLOAT, "dequantize_per_channel_group")
 
@@ -43,7 +43,7 @@ def quantize_per_channel_group(
     return quantize(x, scales, zero_points, dtype, (low, high), _groups(x, scales))
 
 
-@dialect.rewrite(Form.STATIC, "fake_quant_per_channel")
+@dialect.rewrite(Form.WEIGHTS, "fake_quant_per_channel")
 def fake_quant_per_channel(
     x: Tensor, scales: Tensor, zero_points: Tensor, axis: int, low: int, high: int
 ) -> Tensor:
