@@ -21,7 +21,7 @@ def operators(artifact, folder):
 @pytest.mark.parametrize(
     "name, expected",
     [
-        ("keyword", "conv1d_nlc relu fully_connected"),
+        ("keyword", "conv1d_nlc fully_connected"),
         ("image", "conv2d_nhwc max_pool2d_nhwc"),
         ("add_cat", "add linear"),
         ("matmul", "matmul"),

@@ -44,7 +44,7 @@ def _rewrite_of(node: Any) -> Callable[..., Any] | None:
 
 
 def _int8_rewrite_of(node: Any) -> Callable[..., Tensor] | None:
-    """torchao's `Int8Tensor` exports as ATen on bare integers, and applies its scales afterwards."""
+    """torchao's `Int8Tensor` exports as ATen on bare integers, and scales the result."""
     if node.target is aten._int_mm.default:
         return lambda a, b: (dequantize(a, 1.0) @ dequantize(b, 1.0)).to(torch.int32)
     if node.target is aten._to_copy.default and node.args[0].target is aten.t.default:
