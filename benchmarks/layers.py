@@ -1,6 +1,4 @@
-"""Prints what single layers cost on a Cortex-M core, as the table of docs/c.md."""
-
-import argparse
+"""Single layers of common and of awkward shapes, and what they cost on a Cortex-M core."""
 
 import torch
 from torch import nn
@@ -32,18 +30,3 @@ def cost_per_mac(name: str, scheme: str, target: str) -> float:
     layers = qp.compile(quantized, (samples[0],), target=target).report().layers
     (layer,) = (layer for layer in layers if layer.macs)
     return (layer.cycles or layer.instructions) / layer.macs
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", default="cortex-m4")
-    target = parser.parse_args().target
-    print(f"| Layer | Input | {' | '.join(SCHEMES)} |")
-    print("| --- " * (2 + len(SCHEMES)) + "|")
-    for name, (_, shape) in LAYERS.items():
-        costs = (f"{cost_per_mac(name, scheme, target):.2f}" for scheme in SCHEMES)
-        print(f"| {name} | {'x'.join(map(str, shape))} | {' | '.join(costs)} |")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,128 @@
+"""Measures the generated C, and prints the tables of docs/benchmarks.md."""
+
+import argparse
+import statistics
+import tempfile
+import timeit
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+
+import numpy as np
+import onnxruntime
+import torch
+from layers import LAYERS, SCHEMES, cost_per_mac
+from networks import NETWORKS, network, samples
+
+import quantport as qp
+from quantport.engines import CModule, HostEngine
+
+# CMSIS-NN at commit 99f736a: cycles (instructions on Cortex-M55), flash, and RAM with the stack.
+CMSIS_NN = {
+    "cortex-m4": {
+        "kws": (8_563_505, 46_696, 16_652),
+        "ic": (34_625_384, 97_292, 50_396),
+        "vww": (27_059_997, 260_304, 55_956),
+        "ad": (699_725, 275_460, 1_044),
+    },
+    "cortex-m0plus": {
+        "kws": (34_461_931, 50_068, 16_820),
+        "ic": (130_582_119, 92_900, 50_364),
+        "vww": (102_429_360, 263_552, 56_116),
+        "ad": (2_353_152, 274_632, 1_076),
+    },
+    "cortex-m55": {
+        "kws": (1_647_797, 45_838, 21_056),
+        "ic": (4_332_561, 93_696, 50_344),
+        "vww": (5_895_896, 259_634, 55_888),
+        "ad": (59_044, 273_906, 1_044),
+    },
+}
+# For each of SCHEMES, what multiplying and adding alone cost a MAC, with no load, store or loop.
+FLOORS = {
+    "cortex-m4": (1 / 2, 1 / 2, 1 / 2),  # SMLAD
+    "cortex-m0plus": (1, 2, 1),  # MULS and ADDS, on two bytes at once
+    "cortex-m55": (1 / 16, 1 / 8, 1 / 16),  # VMLADAVA
+}
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    for row in (heads, ["---"] + ["---:"] * (len(heads) - 1), *rows):
+        print(f"| {' | '.join(row)} |")
+    print(flush=True)
+
+
+@cache
+def quantized(name: str) -> torch.nn.Module:
+    return qp.quantize(network(name), samples(name))
+
+
+def compiled(name: str, target: str) -> qp.Artifact:
+    return qp.compile(quantized(name), samples(name, 1), target=target)
+
+
+def networks(core: str) -> None:
+    ours = {}
+    for name in NETWORKS:
+        report = compiled(name, core).report()
+        ours[name] = (report.cycles or report.instructions, report.flash, report.ram + report.stack)
+    theirs = CMSIS_NN[core]
+    gains = {name: theirs[name][0] / ours[name][0] for name in ours}
+    rows = [
+        [name, *(f"{a:,} / {b:,}" for a, b in zip(ours[name], theirs[name], strict=True))]
+        for name in ours
+    ]
+    _, flash, ram = np.sum(list(ours.values()), axis=0) / np.sum(list(theirs.values()), axis=0)
+    rows = [[*row, f"{gains[row[0]]:.2f}x"] for row in rows]
+    speed = statistics.geometric_mean(gains.values())
+    rows.append(["All", "", f"{flash:.2f}x", f"{ram:.2f}x", f"{speed:.2f}x"])
+    time = "Instructions" if core == "cortex-m55" else "Cycles"
+    table([f"`{core}`", time, "Flash", "RAM and stack", "Speed"], rows)
+
+
+def layers(core: str) -> None:
+    rows = [
+        [name, "x".join(map(str, shape)), *(f"{cost_per_mac(name, s, core):.2f}" for s in SCHEMES)]
+        for name, (_, shape) in LAYERS.items()
+    ]
+    floor = ["Floor", "", *(f"{cost:.2f}" for cost in FLOORS[core])]
+    table([f"`{core}`", "Input", *SCHEMES], [*rows, floor])
+
+
+def microseconds(run: Callable[[], object]) -> str:
+    return f"{min(timeit.repeat(run, number=10, repeat=30)) * 1e5:,.0f} µs"
+
+
+def on_host(name: str) -> list[str]:
+    artifact = compiled(name, "c")
+    module: CModule = artifact._build.module  # the bare C, without the conversion of tensors
+    engine = HostEngine(module)
+    data = [np.random.default_rng(0).bytes(size) for size in module.input_sizes]
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    with tempfile.TemporaryDirectory() as folder:
+        compiled(name, "onnx").save(folder)
+        session = onnxruntime.InferenceSession(f"{folder}/model.onnx", options)
+    feed = {session.get_inputs()[0].name: samples(name, 1)[0].contiguous().numpy()}
+    return [
+        name,
+        microseconds(lambda: engine.run(data)),
+        microseconds(lambda: session.run(None, feed)),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parts = ("networks", "layers", "host")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--cores", nargs="+", choices=CMSIS_NN, default=list(CMSIS_NN))
+    args = parser.parse_args()
+    for part in (networks, layers):
+        for core in args.cores if part.__name__ in args.parts else ():
+            part(core)
+    if "host" in args.parts:
+        table(["Network", "`c`", "ONNX Runtime"], map(on_host, NETWORKS))
+
+
+if __name__ == "__main__":
+    main()
