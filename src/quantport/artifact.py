@@ -4,16 +4,19 @@ import os
 import re
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import fx
+from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from quantport import report
 from quantport.errors import QuantportError
-from quantport.frontend import Program, Source, capture
+from quantport.frontend import Program, Source, capture, is_quantized, load
 from quantport.libraries import as_library
-from quantport.samples import shaped_like
+from quantport.origins import Snapshot, origin_of
+from quantport.report import Report, Verification, check_fit, summarize, verify
 from quantport.targets import find_target
 from quantport.targets.conversion import from_device, to_device
 from quantport.targets.interface import Build, Request
@@ -52,16 +55,17 @@ def compile(
             f"these layers compute in float: {', '.join(build.float_layers)}. Quantize the model "
             "with quantport.quantize, or compile it without integer_only."
         )
-    return Artifact(program, build, name, target)
+    return Artifact(build, origin_of(source))
 
 
 class Artifact:
     """A model compiled for one target. Calling it runs that target's engine."""
 
-    def __init__(self, program: Program, build: Build, name: str, target: str) -> None:
-        self._program, self._build = program, build
-        self._report: report.Report | None = None
-        self.name, self.target = name, target
+    def __init__(self, build: Build, origin: Snapshot | None) -> None:
+        self._program, self._build, self._origin = build.request.program, build, origin
+        self._verification: Verification | None = None
+        self._report: Report | None = None
+        self.name, self.target = build.request.name, build.request.target
         self.inputs, self.outputs = build.inputs, build.outputs
 
     def __repr__(self) -> str:
@@ -83,18 +87,23 @@ class Artifact:
         """Restores the state that the model had when it was compiled."""
         self._build.reset()
 
-    def verify(self, samples: Any) -> "report.Verification":
-        """Compares the target's results with PyTorch's, and finds the first layer that departs.
+    def verify(
+        self, samples: Any, *, float_model: Source | None = None, labels: Any = None
+    ) -> Verification:
+        """Compares the float model, the quantized one and the target, layer by layer.
 
         The samples run in order from the initial state, and the model is reset afterwards.
+        `float_model` is needed only if the source did not come straight from `quantize`, and
+        `labels` only if the samples hold none. Later reports include the result.
         """
-        inputs = shaped_like(samples, self._program.examples, [spec.name for spec in self.inputs])
-        return report.verify(self._program, self._build, inputs)
+        origin = self._origin if float_model is None else _float_origin(float_model, self._program)
+        self._verification = verify(self._build, samples, origin, labels)
+        return self._verification
 
-    def report(self) -> "report.Report":
+    def report(self) -> Report:
         """Flash, RAM, cycles and MACs, in total and by layer. It builds and runs the model once."""
-        self._report = self._report or report.summarize(self.name, self.target, self._build)
-        return self._report
+        self._report = self._report or summarize(self._build)
+        return replace(self._report, verification=self._verification)
 
     def save(self, directory: str | os.PathLike[str], *, library: str | None = None) -> list[Path]:
         """Writes the target's files and the reports, and returns their paths.
@@ -104,15 +113,38 @@ class Artifact:
         files = self._build.files()
         if library is not None:
             files = as_library(library, files, self.name, self.target)
-        try:
-            summary = self.report()
-        except QuantportError:  # saving needs no compiler or emulator
-            summary = report.summarize(self.name, self.target, self._build, measure=False)
+        summary = self._known_report()
         reports = {
             "report.json": summary.to_json().encode(),
             "report.html": summary.to_html().encode(),
         }
         return _write_all(Path(directory), files | reports)
+
+    def check_fit(self, *, max_ram: int | None = None, max_flash: int | None = None) -> list[str]:
+        """Refuses a build that needs more bytes than these, and names what takes the room.
+
+        Returns a remark for each limit that could be checked only in part.
+        """
+        return check_fit(self._known_report(), max_ram, max_flash)
+
+    def _known_report(self) -> Report:
+        try:
+            return self.report()
+        except QuantportError:  # there is no compiler or emulator
+            known = summarize(self._build, measure=False)
+            return replace(known, verification=self._verification)
+
+
+def _float_origin(model: Source, program: Program) -> Snapshot:
+    if isinstance(model, str | os.PathLike):
+        model = load(model)
+    if not isinstance(model, ExportedProgram):
+        if getattr(model, "training", False) and not isinstance(model, fx.GraphModule):
+            raise QuantportError("the float model is in training mode. Call model.eval() first.")
+        model = capture(model, program.original.example_inputs[0]).original
+    if is_quantized(model):
+        raise QuantportError("the float model is quantized. Give the model that it was made from.")
+    return Snapshot.of(model)
 
 
 def _detach_state(program: Program) -> None:

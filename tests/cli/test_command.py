@@ -10,8 +10,11 @@ from torch import nn
 
 import quantport as qp
 from quantport.cli import main
-from quantport.cli.building import c_name
+from quantport.cli.building import c_name, size
+from quantport.engines import qemu
+from quantport.extras import EXTRAS
 from quantport.targets import TARGETS
+from quantport.targets.reference import ReferenceBuild
 
 
 def network():
@@ -161,3 +164,70 @@ def test_help_and_targets_do_not_wait_for_pytorch(monkeypatch, arguments, words)
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert all(word in result.stdout for word in words)
     assert "quantport.cli" in result.stderr and "torch" not in result.stderr
+
+
+def verify_(*arguments, model="net.pt2"):
+    return main(["verify", model, "--target", "reference", *arguments])
+
+
+def test_verify_with_labels_saves_its_findings(capsys):
+    np.savez("test.npz", x=SAMPLES, y=network()(SAMPLES).argmax(1))
+    assert verify_("--samples", "test.npz", "--output", "out") == 0
+    output = capsys.readouterr().out
+    assert output.startswith("OK") and "20 labels: 100.00% float" in output
+    assert b"100.00% float" in written()["report.html"]
+
+
+def test_verify_a_quantized_file_and_fail_on_a_mismatch(capsys, monkeypatch):
+    save("q.pt2", qp.quantize(network(), SAMPLES), SAMPLES[:1].clone())
+    execute = ReferenceBuild.execute
+    monkeypatch.setattr(ReferenceBuild, "execute", lambda *a: [y ^ 1 for y in execute(*a)])
+    assert verify_("-s", "data.npy", "--float-model", "net.pt2", model="q.pt2") == 3
+    output = capsys.readouterr().out
+    assert output.startswith("MISMATCH") and "--float-model" not in output
+
+
+@pytest.mark.parametrize(
+    ("limit", "status"), [("--max-ram=16", 1), ("--max-flash=100", 1), ("--max-ram=1K", 0)]
+)
+def test_a_build_that_does_not_fit_writes_nothing(capsys, limit, status):
+    assert compile_("-c", "data.npy", limit, target="c") == status
+    assert ("does not fit" in capsys.readouterr().err) == bool(status) == (not Path("out").exists())
+
+
+def test_sizes():
+    sizes = ["100", "256K", "1M", "1.5kb", "2 MiB", "0x400"]
+    assert list(map(size, sizes)) == [100, 262144, 1048576, 1536, 2097152, 1024]
+    with pytest.raises(SystemExit, match="2"):
+        compile_("--max-ram", "lots")
+
+
+def test_a_target_s_options_reach_it(capsys):
+    assert compile_("-c", "data.npy", "--memory-mode", "Nowhere", target="ethos-u55-128") == 1
+    assert "Nowhere" in capsys.readouterr().err
+    assert compile_("-c", "data.npy", "--memory-mode", "Sram_Only") == 1
+    assert "takes no --memory-mode" in capsys.readouterr().err
+
+
+def diagnosis(capsys):
+    assert main(["doctor"]) == 0
+    output = capsys.readouterr().out
+    rows = map(str.split, output.splitlines())
+    return {row[0]: row[1:3] for row in rows if row and row[0] in TARGETS}, output
+
+
+def test_doctor_finds_everything(capsys):
+    assert diagnosis(capsys)[0] == {name: ["yes", "yes"] for name in TARGETS}
+
+
+def test_doctor_says_what_is_missing(capsys, monkeypatch):
+    monkeypatch.setitem(EXTRAS, "onnx", ("not_installed",))
+    monkeypatch.setattr(qemu, "QEMU", "qemu-not-installed")
+    answers, output = diagnosis(capsys)
+    lacking = {name: answer for name, answer in answers.items() if "no" in answer}
+    assert lacking == {
+        "onnx": ["no", "no"],
+        "cortex-m55": ["yes", "no"],
+        "cortex-m85": ["yes", "no"],
+    }
+    assert 'pip install "quantport[onnx]"' in output and "is not on the PATH" in output

@@ -1,14 +1,22 @@
 import json
+import re
 from dataclasses import replace
+from functools import cache
 from html.parser import HTMLParser
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
+from torch import nn
 
-from quantport.report import summarize
-from quantport.targets.interface import Costs, LayerCost, TensorSpec
+import quantport as qp
+from quantport.frontend import capture
+from quantport.report import check_fit, summarize
+from quantport.targets.interface import Buffer, Costs, LayerCost, Request, TensorSpec
+from support.quantized import Lambda
 
+PROGRAM = capture(nn.Identity(), (torch.zeros(1, 3),))
 KNOWN = Costs(
     "Not measured.",
     [LayerCost("stem.0", "conv", np.int64(12000), 300, 2048), LayerCost("head", "softmax")],
@@ -29,9 +37,10 @@ def report(measure=True, costs=None, float_layers=()):
         inputs=[TensorSpec("x", (1, 3), torch.int8, 0.5, -128)],
         outputs=[TensorSpec("y", (), torch.float32)],
         float_layers=float_layers,
+        request=Request(PROGRAM, "cortex-m4", "kws"),
         costs=lambda measure: costs or (MEASURED if measure else KNOWN),
     )
-    return summarize("kws", "cortex-m4", build, measure)
+    return summarize(build, measure)
 
 
 class Page(HTMLParser):
@@ -91,10 +100,85 @@ def test_json():
 
 def test_names_stay_text_and_the_page_loads_nothing():
     name = '<script src="x">[bold]é{{ 1 }}\n\x1b[2J</script>'
-    hostile = report(costs=Costs("", [LayerCost(name, "conv", 1)]), float_layers=[name])
+    hostile = report(
+        costs=Costs(
+            "", [LayerCost(name, "conv", 1)], ram=8, buffers=[Buffer(name, "input", 0, 8, 0, 0)]
+        ),
+        float_layers=[name],
+    )
     page = Page(hostile.to_html())
     assert name in page.texts
     assert "script" not in page.tags
     assert not page.attributes & {"src", "href"}
     assert json.loads(hostile.to_json())["layers"][0]["layer"] == name
     assert '<script src="x">[bold]é{{ 1 }}\\n\\x1b[2J</script>  conv' in str(hostile)
+
+
+IMAGES = torch.randn(8, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+
+
+@cache
+def residual():
+    def forward(m, x):
+        x = m.stem(x)
+        return m.head((m.twice(m.twice(x).relu()) + x).flatten(1))
+
+    model = Lambda(
+        forward,
+        stem=nn.Conv2d(3, 8, 1),
+        twice=nn.Conv2d(8, 8, 3, padding=1),
+        head=nn.Linear(512, 9),
+    )
+    return qp.compile(qp.quantize(model, IMAGES), (IMAGES[:1],), target="cortex-m4", name="net")
+
+
+def test_the_graph_has_the_model_s_edges_and_every_step():
+    made = residual().report()
+    shown = [b for b in made.graph if b.operation in ("input", "conv2d", "add", "linear", "output")]
+    assert [b.name for b in shown] == ["x", "stem", "twice", "twice", "add", "head", "output_0"]
+    assert [made.graph[index] for index in shown[4].reads] == [shown[1], shown[3]]
+    assert sorted(step for b in made.graph for step in b.steps) == list(range(len(made.layers)))
+    assert [sum(made.layers[i].macs for i in b.steps) for b in shown[2:4]] == [8 * 8 * 9 * 64] * 2
+
+
+def test_the_buffers_are_where_the_code_has_them():
+    made, source = residual().report(), residual()._build.files()["net.c"].decode()
+    assert {b.offset for b in made.buffers} == set(map(int, re.findall(r"memory \+ (\d+)", source)))
+    assert made.ram_lower_bound <= max(b.offset + b.size for b in made.buffers) <= made.ram
+    [skip] = [
+        b for b in made.buffers if b.kind == "activation" and b.name == "stem" and b.size == 512
+    ]
+    assert [made.layers[index].layer for index in (skip.first, skip.last)] == ["stem", "add"]
+    assert made.to_html().count("<rect") == len(made.buffers) + 1
+
+
+def test_saved_reports_hold_the_latest_verification(tmp_path):
+    result = residual().verify(IMAGES)
+    residual().save(tmp_path)
+    facts = json.loads((tmp_path / "report.json").read_text(), parse_constant=pytest.fail)
+    assert facts["verification"]["ok"] is True
+    assert [x["shares"] for x in facts["verification"]["layers"]] == [
+        x.shares for x in result.layers
+    ]
+    texts = Page((tmp_path / "report.html").read_text()).texts
+    assert result.verdict() in texts
+    assert all(f"{layer.share:.1%}" in texts for layer in result.costliest)
+
+
+def test_limits_are_exact_and_name_what_takes_the_room():
+    artifact, made = residual(), residual().report()
+    assert artifact.check_fit(max_ram=made.ram, max_flash=made.flash) == []
+    with pytest.raises(
+        qp.QuantportError, match=r"RAM, 1 over .* at twice .* result of stem \(512\)"
+    ):
+        artifact.check_fit(max_ram=made.ram - 1)
+    with pytest.raises(qp.QuantportError, match=r"flash, 1 over .* are those of head \("):
+        artifact.check_fit(max_flash=made.flash - 1)
+
+
+def test_limits_that_cannot_be_checked_in_full():
+    assert "Only the constants (300 bytes)" in check_fit(report(measure=False), None, 300)[0]
+    with pytest.raises(qp.QuantportError, match="does not fit"):
+        check_fit(report(measure=False), None, 299)
+    with pytest.raises(qp.QuantportError, match="how much RAM"):
+        check_fit(report(costs=Costs("")), 1, None)

@@ -15,7 +15,7 @@ from quantport.frontend import capture
 from quantport.report import verify
 from quantport.targets import find_target, integer
 from quantport.targets.c import target as c_target
-from quantport.targets.interface import Build, Request
+from quantport.targets.interface import Request
 from support.quantized import Lambda
 
 
@@ -50,6 +50,8 @@ def classifier():
 
 def with_fault(graph, layer, fault):
     def planted(node):
+        if isinstance(node.op, ir.Scan):
+            return replace(node, op=replace(node.op, body=with_fault(node.op.body, layer, fault)))
         hit = node.layer == layer and isinstance(node.op, ir.Conv)
         return replace(node, op=fault(node.op)) if hit else node
 
@@ -72,6 +74,10 @@ def one_weight(conv):
     return replace(conv, weight=weight)
 
 
+def weaker(conv):
+    return replace(conv, weight=(conv.weight * 0.95).round().astype(conv.weight.dtype))
+
+
 def zero_point(conv):
     """Never more than the one step that rounding may give."""
     return replace(conv, rescale=replace(conv.rescale, zero_point=conv.rescale.zero_point + 1))
@@ -85,11 +91,11 @@ def multiplier(conv):
 
 @pytest.mark.parametrize("target", ["reference", "c", "cortex-m4"])
 def test_a_correct_build_passes(target):
-    result = verify(classifier(), build_of(classifier(), target), IMAGES)
+    result = verify(build_of(classifier(), target), IMAGES)
     assert result.ok
     names = [layer.name for layer in result.layers]
-    assert names == ["x", "stem", "middle", "last", "view", "head"]
-    assert result.outputs[0].snr_db > 40
+    assert names == ["x", "stem", "middle", "last", "head"]
+    assert result.outputs[0].exporting.snr_db > 40
     assert str(result).startswith("OK: the target agrees with the quantized PyTorch model on 6 sa")
 
 
@@ -97,7 +103,7 @@ def test_a_correct_build_passes(target):
 @pytest.mark.parametrize("layer", ["stem", "last", "head"])
 def test_a_fault_in_lowering(layer, fault, monkeypatch):
     plant_in_lowering(monkeypatch, lambda graph: with_fault(graph, layer, fault))
-    result = verify(classifier(), build_of(classifier()), IMAGES)
+    result = verify(build_of(classifier()), IMAGES)
     assert not result.ok
     assert not result
     assert str(result).startswith("MISMATCH")
@@ -110,14 +116,14 @@ def test_a_wrong_output_scale(monkeypatch):
         monkeypatch,
         lambda g: replace(g, outputs=[replace(p, scale=p.scale * 1.1) for p in g.outputs]),
     )
-    assert verify(classifier(), build_of(classifier()), IMAGES).departure.layer == "head"
+    assert verify(build_of(classifier()), IMAGES).departure.layer == "head"
 
 
 @pytest.mark.parametrize("layer", ["stem", "middle", "head"])
 def test_a_fault_in_a_pass(layer, monkeypatch):
     optimize = integer.optimize
     monkeypatch.setattr(integer, "optimize", lambda g: with_fault(optimize(g), layer, one_weight))
-    departure = verify(classifier(), build_of(classifier()), IMAGES).departure
+    departure = verify(build_of(classifier()), IMAGES).departure
     assert departure.layer == layer
     assert "a pass" in departure.cause
 
@@ -130,7 +136,7 @@ def test_a_fault_in_the_generated_code(target, layer, monkeypatch):
     monkeypatch.setattr(
         c_target, "generate", lambda g, *a, **k: generate(with_fault(g, layer, zero_point), *a, **k)
     )
-    departure = verify(classifier(), build_of(classifier(), target), IMAGES).departure
+    departure = verify(build_of(classifier(), target), IMAGES).departure
     assert departure.layer == layer
     assert "its code" in departure.cause
 
@@ -139,7 +145,7 @@ def test_one_wrong_bit_on_one_sample():
     build = build_of(classifier())
     execute, calls = build.execute, iter(range(100))
     build.execute = lambda inputs: [y ^ np.int8(next(calls) == 4) for y in execute(inputs)]
-    departure = verify(classifier(), build, IMAGES).departure
+    departure = verify(build, IMAGES).departure
     assert departure.layer is None
     assert "sample 4" in departure.cause
 
@@ -148,22 +154,7 @@ def test_a_fault_in_the_rewritten_graph():
     program = classifier()
     other = captured(Lambda(lambda _, x: x.flatten(1)[:, :10] * 3), IMAGES)
     mixed = replace(program, original=other.original)
-    assert not verify(mixed, build_of(mixed), IMAGES).ok
-
-
-class Opaque(Build):
-    """A target whose layers cannot be seen, as a runtime's cannot."""
-
-    def __init__(self, build):
-        self.build, self.inputs, self.outputs = build, build.inputs, build.outputs
-
-    def run(self, inputs):
-        return self.build.run(inputs)
-
-    def reset(self):
-        self.build.reset()
-
-    files = costs = None
+    assert not verify(build_of(mixed), IMAGES).ok
 
 
 def test_rounding_that_accumulates_is_no_fault(monkeypatch):
@@ -179,19 +170,52 @@ def test_rounding_that_accumulates_is_no_fault(monkeypatch):
         nn.init.kaiming_normal_(layers[-2].weight)
     samples = noise(4, 8, 32)
     program = captured(nn.Sequential(*layers).eval(), samples)
-    for build in (build_of(program), Opaque(build_of(program))):
-        result = verify(program, build, samples)
-        [output] = result.outputs
-        assert output.largest_difference > 2.5 * output.step
-        assert result.ok
+    result = verify(build_of(program), samples)
+    output = result.outputs[0].exporting
+    assert output.largest_difference > 2.5 * output.step
+    assert result.ok
 
 
-@pytest.mark.parametrize("fault", [one_weight, multiplier])
-def test_a_fault_in_a_target_without_layers(fault, monkeypatch):
-    plant_in_lowering(monkeypatch, lambda graph: with_fault(graph, "stem", fault))
-    result = verify(classifier(), Opaque(build_of(classifier())), IMAGES)
-    assert not result.ok
-    assert "output_0 differs by more than rounding" in str(result)
+@pytest.mark.parametrize("layer", ["stem", "last"])
+def test_a_fault_in_tosa(layer, monkeypatch):
+    from quantport.targets.tosa import target
+
+    translate = target.translate
+    monkeypatch.setattr(target, "translate", lambda g: translate(with_fault(g, layer, one_weight)))
+    assert verify(build_of(classifier(), "tosa"), IMAGES).departure.layer == layer
+
+
+@pytest.mark.parametrize(("scheme", "gain"), [("a8w8", 1), ("a16w8", 8)])
+def test_a_recurrent_layer_rounds_inside(scheme, gain, monkeypatch):
+    """With large weights it amplifies that rounding many times over, which is still no fault."""
+    model = Lambda(
+        lambda m, x: m.head(m.gru(x)[0]),
+        gru=nn.GRU(8, 32, batch_first=True),
+        head=nn.Linear(32, 4),
+    )
+    for parameter in model.gru.parameters():
+        parameter.data *= gain
+    samples = noise(2, 40, 8)
+    quantized = qp.quantize(model, samples, scheme)
+    assert qp.compile(quantized, samples[0], target="reference").verify(samples).ok
+    if gain == 1:
+        plant_in_lowering(monkeypatch, lambda graph: with_fault(graph, "gru", weaker))
+        result = qp.compile(quantized, samples[0], target="reference").verify(samples)
+        assert result.departure.layer == "gru"
+
+
+@pytest.mark.parametrize("layer", ["stem", "middle"])
+def test_layers_with_no_fixed_rounding_are_told_apart(layer, monkeypatch):
+    model = Lambda(
+        lambda m, x: m.head(m.middle(m.stem(x).flatten(1)).relu()),
+        stem=nn.Conv2d(3, 2, 3),
+        middle=nn.Linear(32, 16),
+        head=nn.Linear(16, 4),
+    )
+    program = capture(qp.quantize(model, IMAGES, "8da4w"), IMAGES[0])
+    assert verify(build_of(program), IMAGES).ok
+    plant_in_lowering(monkeypatch, lambda graph: with_fault(graph, layer, one_weight))
+    assert verify(build_of(program), IMAGES).departure.layer == layer
 
 
 def streaming():
@@ -221,16 +245,16 @@ def test_state_that_is_not_carried(monkeypatch):
     )
     samples = noise(3, 2, 4)
     program = captured(streaming(), samples)
-    assert not verify(program, build_of(program), samples).ok
+    assert not verify(build_of(program), samples).ok
 
 
 def test_float_layers(monkeypatch):
     model = Lambda(lambda m, x: m.linear(x), linear=nn.Linear(20, 7))
     samples = noise(8, 20)
     program = capture(model, samples[0])
-    result = verify(program, build_of(program, "c"), samples)
+    result = verify(build_of(program, "c"), samples)
     assert result.ok
-    assert result.outputs[0].step is None
+    assert result.outputs[0].exporting.step is None
     for wrong in (1.01, math.nan):
         with monkeypatch.context() as patch:
 
@@ -238,21 +262,18 @@ def test_float_layers(monkeypatch):
                 return replace(conv, weight=conv.weight * np.float32(wrong))
 
             plant_in_lowering(patch, lambda graph, f=scaled: with_fault(graph, "linear", f))
-            assert verify(program, build_of(program), samples).departure.layer == "linear"
+            assert verify(build_of(program), samples).departure.layer == "linear"
 
 
 def test_integer_outputs(monkeypatch):
     samples = [(torch.arange(12, dtype=torch.int32).reshape(1, 3, 4),)]
     program = capture(Lambda(lambda _, x: x.flatten(1)[:, 2:6]), samples[0])
-    assert verify(program, build_of(program), samples).outputs[0].snr_db == math.inf
+    assert verify(build_of(program), samples).outputs[0].exporting.snr_db == math.inf
     other = integer.lower(capture(Lambda(lambda _, x: x.flatten(1)[:, 3:7]), samples[0]))
     plant_in_lowering(monkeypatch, lambda _: other.graph)
-    assert (
-        "4 of its 4 integers differ" in verify(program, build_of(program), samples).departure.cause
-    )
-    assert not verify(program, Opaque(build_of(program)), samples).ok
+    assert "4 of its 4 integers differ" in verify(build_of(program), samples).departure.cause
 
 
 def test_no_samples():
-    with pytest.raises(qp.QuantportError, match="no samples"):
-        verify(classifier(), build_of(classifier()), [])
+    with pytest.raises(qp.QuantportError, match="is empty"):
+        verify(build_of(classifier()), [])

@@ -6,12 +6,18 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from importlib.metadata import version
 
-from quantport.cli import compile, ops, targets
+from quantport.cli import compile, doctor, ops, targets, verify
 from quantport.errors import QuantportError
 from quantport.quiet import quiet_libraries
 
 # Each has a docstring for --help, `add_arguments(parser)` and `run(arguments) -> exit status`.
-_SUBCOMMANDS = {"compile": compile, "ops": ops, "targets": targets}
+_SUBCOMMANDS = {
+    "compile": compile,
+    "verify": verify,
+    "targets": targets,
+    "ops": ops,
+    "doctor": doctor,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any
 import quantport as qp
 from quantport.cli.terminal import note, working
 from quantport.errors import QuantportError
-from quantport.targets import find_target
+from quantport.targets import TARGETS, find_target
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torch.fx import GraphModule
+
+_TARGET_OPTIONS = dict.fromkeys(option for target in TARGETS.values() for option in target.options)
+_UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -22,6 +25,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("-t", "--target", required=True, help="one of those that `quantport targets` lists")
     add("--name", help="names the files and the C symbols (default: the model file's stem)")
     add("--integer-only", action="store_true", help="refuse a model with float arithmetic left")
+    add("--max-ram", type=size, metavar="SIZE", help="refuse a larger arena, such as 256K")
+    add("--max-flash", type=size, metavar="SIZE", help="refuse more code and constants, such as 1M")
+    add = parser.add_argument_group("options of particular targets").add_argument
+    for option in _TARGET_OPTIONS:
+        users = [name for name, target in TARGETS.items() if option in target.options]
+        which = " to ".join(dict.fromkeys([users[0], users[-1]]))
+        add(f"--{option.replace('_', '-')}", metavar="VALUE", help=f"for {which}")
     add = parser.add_argument_group("quantizing a float model").add_argument
     add(
         "-c",
@@ -42,27 +52,56 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def build(arguments: Namespace) -> "qp.Artifact":
-    find_target(arguments.target)  # before the seconds that PyTorch takes to load
+def build(arguments: Namespace, samples: Path | None = None) -> "qp.Artifact":
+    """A float model is calibrated on `samples` if there is no other data."""
+    # What can be refused is, before the seconds that PyTorch takes to load.
+    target = find_target(arguments.target)
+    options = {x: value for x in _TARGET_OPTIONS if (value := getattr(arguments, x)) is not None}
+    for option in sorted(options.keys() - target.options):
+        raise QuantportError(f"target {arguments.target!r} takes no --{option.replace('_', '-')}")
+    if output := arguments.output:
+        nearest = next(path for path in (output, *output.absolute().parents) if path.exists())
+        if not nearest.is_dir():
+            raise QuantportError(f"{nearest} is a file; give --output a folder")
     with working(f"Loading {arguments.model}"):
         from quantport import frontend
         from quantport.cli.programs import examples_of, with_tensor_inputs
+        from quantport.origins import remember_origin
 
         program = frontend.load(arguments.model)
     if not frontend.is_quantized(program):
-        module = _quantized(program, arguments)
+        module = with_tensor_inputs(
+            _quantized(program, arguments.calibration or samples, arguments)
+        )
+        remember_origin(module, program)
     else:
-        module = program.module(check_guards=False)
+        module = with_tensor_inputs(program.module(check_guards=False))
         if arguments.calibration or _quantizing_options(arguments):
             note(f"{arguments.model} is already quantized, so the quantizing options are not used")
     with working(f"Compiling for {arguments.target}"):
-        return qp.compile(
-            with_tensor_inputs(module),
+        artifact = qp.compile(
+            module,
             examples_of(program),
             target=arguments.target,
             name=c_name(arguments.model.stem) if arguments.name is None else arguments.name,
             integer_only=arguments.integer_only,
+            **options,
         )
+    if arguments.max_ram is not None or arguments.max_flash is not None:
+        with working("Checking that it fits"):
+            remarks = artifact.check_fit(max_ram=arguments.max_ram, max_flash=arguments.max_flash)
+        for remark in remarks:
+            note(remark)
+    return artifact
+
+
+def size(text: str) -> int:
+    """Bytes, as a linker script gives them: 256K is 262,144."""
+    if re.fullmatch(r"0x[0-9a-f]+", text, re.I):
+        return int(text, 16)
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMG])I?)?B?", text.upper())):
+        raise ArgumentTypeError(f"expected a size such as 65536, 256K or 1M, not {text!r}")
+    return int(float(match[1]) * _UNITS[match[2] or ""])
 
 
 def c_name(stem: str) -> str:
@@ -72,20 +111,22 @@ def c_name(stem: str) -> str:
     return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
 
 
-def _quantized(program: "ExportedProgram", arguments: Namespace) -> "GraphModule":
+def _quantized(
+    program: "ExportedProgram", data: Path | None, arguments: Namespace
+) -> "GraphModule":
     from quantport.cli.programs import examples_of
 
     options = _quantizing_options(arguments)
-    if arguments.calibration is None and arguments.scheme == "8da4w" and not arguments.override:
+    if data is None and arguments.scheme == "8da4w" and not arguments.override:
         with working("Quantizing the weights"):  # it has no ranges to calibrate
             return qp.quantize(program, [examples_of(program)], **options)
-    if arguments.calibration is None:
+    if data is None:
         raise QuantportError(
             f"{arguments.model} is a float model; give typical inputs with --calibration DATA, "
             "so that it can be quantized"
         )
-    with working(f"Calibrating on {arguments.calibration}"):
-        return qp.quantize(program, arguments.calibration, **options)
+    with working(f"Calibrating on {data}"):
+        return qp.quantize(program, data, **options)
 
 
 def _quantizing_options(arguments: Namespace) -> dict[str, Any]:

@@ -18,15 +18,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    output: Path = arguments.output
-    nearest = next(path for path in (output, *output.absolute().parents) if path.exists())
-    if not nearest.is_dir():
-        raise QuantportError(f"{nearest} is a file; give --output a folder")
     if arguments.library:
         require_library(arguments.library, arguments.target)
     artifact = building.build(arguments)
-    with working(f"Saving to {output}"):
-        artifact.save(output, library=arguments.library)
+    with working(f"Saving to {arguments.output}"):
+        artifact.save(arguments.output, library=arguments.library)
     try:
         with working("Measuring size and speed"):
             summary = str(artifact.report())

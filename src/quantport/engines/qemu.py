@@ -44,6 +44,10 @@ _FAULTS = {
 }
 
 
+def find_qemu() -> str:
+    return toolchain.require(QEMU, "use the target `c`, which computes the same numbers")
+
+
 class Qemu:
     """One process, which lives as long as this object."""
 
@@ -52,7 +56,7 @@ class Qemu:
     def __init__(self, core: Core, firmware: Firmware) -> None:
         self.core = core
         self.firmware = firmware
-        program = toolchain.require(QEMU, "use the target `c`, which computes the same numbers")
+        program = find_qemu()
         with toolchain.build_folder() as folder:
             (folder / "firmware.elf").write_bytes(firmware.elf)
             self._process = subprocess.Popen(

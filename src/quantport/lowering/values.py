@@ -33,6 +33,10 @@ class Value(ABC):
         """The value as codes, if it already lies on a grid."""
         return None
 
+    def computed_floats(self) -> ir.Tensor | None:
+        """Its floats, if the graph computes them anyway."""
+        return None
+
 
 @dataclass(eq=False)
 class Quantized(Value):
@@ -82,6 +86,8 @@ class Floats(Value):
     def floats(self) -> ir.Tensor:
         return self.tensor
 
+    computed_floats = floats
+
 
 class Deferred(Value):
     """A result with one recipe for codes and another for floats."""
@@ -99,6 +105,9 @@ class Deferred(Value):
 
     def floats(self) -> ir.Tensor:
         return self._in_float()
+
+    def computed_floats(self) -> ir.Tensor | None:
+        return self._in_float() if self._in_float.cache_info().currsize else None
 
 
 class Encoding(NamedTuple):

@@ -21,7 +21,7 @@ from quantport.lowering.constants import fold, is_constant
 from quantport.lowering.counting import count
 from quantport.lowering.curve import is_pointwise, trace_curve
 from quantport.lowering.registry import RULES
-from quantport.lowering.values import Constant, Floats, Quantized
+from quantport.lowering.values import Constant, Quantized, Value
 from quantport.nodes import layer_name
 
 
@@ -73,7 +73,9 @@ def lower(program: Program) -> Lowered:
     quantize = torch.ops.quantized_decomposed.quantize_per_tensor
     calls = (n for n in values if getattr(n.target, "overloadpacket", None) is quantize)
     codes = {n: values[n] for n in calls if type(values[n]) is Quantized}
-    floats = {n: value.tensor for n, value in values.items() if type(value) is Floats}
+    floats = {
+        n: x for n, v in values.items() if isinstance(v, Value) and (x := v.computed_floats())
+    }
     return Lowered(graph, exported, codes, floats)
 
 

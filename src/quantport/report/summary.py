@@ -1,15 +1,21 @@
 """What a build costs, as text, JSON and HTML."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
+import torch
+from torch.utils import _pytree as pytree
 
-from quantport.report.text import paragraph, table
-from quantport.targets.interface import Build, LayerCost, TensorSpec
+from quantport.report import page
+from quantport.report.agreement import walked_graph
+from quantport.report.outline import Block, outline
+from quantport.report.text import number, paragraph, table, type_name
+from quantport.report.verification import Verification
+from quantport.targets.interface import Buffer, Build, LayerCost, TensorSpec
 
 FORMAT_VERSION = 1
 
@@ -56,69 +62,56 @@ class Report:
     outputs: tuple[TensorSpec, ...]
     layers: tuple[LayerCost, ...]
     float_layers: tuple[str, ...]
+    graph: tuple[Block, ...]
+    buffers: tuple[Buffer, ...]
+    verification: Verification | None = None  # the latest
 
     def __repr__(self) -> str:
-        columns = self._columns()
+        columns = self.columns()
         rows = [["Layer", "Operation", *(column.label for column in columns)]]
         for layer in self.layers:
-            figures = (_number(getattr(layer, column.key)) for column in columns)
+            figures = (number(getattr(layer, column.key)) for column in columns)
             rows.append([layer.layer, layer.operation, *figures])
         by_layer = table(rows, "<<" + ">" * len(columns)) + "\n\n" if self.layers else ""
         return by_layer + self.summary()
 
     def summary(self) -> str:
         """The totals as text, without the table of layers."""
-        totals = [[figure.label, value, figure.unit] for figure, value in self._totals()]
+        totals = [[figure.label, value, figure.unit] for figure, value in self.totals()]
         parts = [
             paragraph(f"{self.name} for {self.target}"),
             table(totals, "<><"),
-            paragraph(self._float_note()),
+            paragraph(self.float_note()),
             paragraph(self.method),
         ]
         return "\n".join(filter(None, parts))
 
     def to_json(self) -> str:
         facts: dict[str, Any] = {"version": FORMAT_VERSION, **asdict(self)}
-        for spec in (*facts["inputs"], *facts["outputs"]):
-            spec["dtype"] = _type_name(spec["dtype"])
-        return json.dumps(facts, indent=2, default=np.generic.item) + "\n"
+        if self.verification is not None:
+            facts["verification"] = {"ok": self.verification.ok, **facts["verification"]}
+        return json.dumps(pytree.tree_map(_plain, facts), indent=2) + "\n"
 
     def to_html(self) -> str:
-        environment = Environment(
-            loader=PackageLoader("quantport.report", "."),
-            autoescape=True,
-            undefined=StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-            keep_trailing_newline=True,
-        )
-        environment.filters.update(number=_number, type_name=_type_name)
-        columns = self._columns()
-        return environment.get_template("report.html.jinja").render(
-            report=self,
-            totals=self._totals(),
-            columns=columns,
-            largest={column.key: max(_values(self.layers, column)) for column in columns},
-            float_note=self._float_note(),
-        )
+        return page.render(self)
 
-    def _totals(self) -> list[tuple[Figure, str]]:
+    def totals(self) -> list[tuple[Figure, str]]:
         values = ((figure, getattr(self, figure.key)) for figure in _TOTALS)
-        return [(figure, _number(value)) for figure, value in values if value is not None]
+        return [(figure, number(value)) for figure, value in values if value is not None]
 
-    def _columns(self) -> list[Figure]:
+    def columns(self) -> list[Figure]:
         return [figure for figure in _BY_LAYER if any(_values(self.layers, figure))]
 
-    def _float_note(self) -> str:
+    def float_note(self) -> str:
         return f"Left in float: {', '.join(self.float_layers)}." if self.float_layers else ""
 
 
-def summarize(name: str, target: str, build: Build, measure: bool = True) -> Report:
+def summarize(build: Build, measure: bool = True) -> Report:
     """Without `measure`, the report holds only what is known with no compiler or emulator."""
     costs = build.costs(measure)
     return Report(
-        name=name,
-        target=target,
+        name=build.request.name,
+        target=build.request.target,
         method=costs.method,
         flash=costs.flash,
         ram=costs.ram,
@@ -131,6 +124,8 @@ def summarize(name: str, target: str, build: Build, measure: bool = True) -> Rep
         outputs=tuple(build.outputs),
         layers=tuple(costs.layers),
         float_layers=tuple(build.float_layers),
+        graph=outline(walked_graph(build), [step.layer for step in costs.layers]),
+        buffers=tuple(costs.buffers),
     )
 
 
@@ -138,9 +133,10 @@ def _values(layers: Sequence[LayerCost], figure: Figure) -> list[int]:
     return [getattr(layer, figure.key) or 0 for layer in layers]
 
 
-def _number(value: int | None) -> str:
-    return "-" if value is None else f"{value:,}"
-
-
-def _type_name(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
+def _plain(value: Any) -> Any:
+    """In JSON's terms, which have no infinity."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, torch.dtype):
+        return type_name(value)
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from io import StringIO
-from textwrap import fill
+from textwrap import TextWrapper
 
 from rich.console import Console
 from rich.table import Column, Table
@@ -14,8 +14,11 @@ def printable(name: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in name)
 
 
-def paragraph(text: str) -> str:
-    return fill(printable(text), 100, break_long_words=False, break_on_hyphens=False)
+def paragraph(text: str, bullet: str = "") -> str:
+    wrapper = TextWrapper(
+        100, bullet, " " * len(bullet), break_long_words=False, break_on_hyphens=False
+    )
+    return wrapper.fill(printable(text))
 
 
 def table(rows: Sequence[Sequence[str]], alignment: str) -> str:
@@ -27,3 +30,18 @@ def table(rows: Sequence[Sequence[str]], alignment: str) -> str:
     buffer = StringIO()
     Console(file=buffer, width=10_000, color_system=None, force_jupyter=False).print(grid)
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+
+
+def difference_text(difference: float, step: float | None) -> str:
+    if step is None:
+        return f"{difference:.3g}"
+    steps = f"{difference / step:,.0f}"
+    return f"{steps} step{'s' * (steps != '1')}"
+
+
+def number(value: int | None) -> str:
+    return "-" if value is None else f"{value:,}"
+
+
+def type_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -11,7 +11,7 @@ from quantport.targets.interface import Buffer
 def buffers_of(graph: ir.Graph, plan: Plan) -> list[Buffer]:
     """For a build whose steps are the graph's nodes, but for its reshapes."""
     owners = storage(graph)
-    roles: dict[Any, Any] = {
+    roles: dict[Any, tuple[str, Any]] = {
         x: (node.layer, "activation") for node in graph.nodes for x in node.outputs
     }
     roles |= {node: (node.layer, "scratch") for node in graph.nodes}
@@ -24,7 +24,7 @@ def buffers_of(graph: ir.Graph, plan: Plan) -> list[Buffer]:
         return max(begun[min(time, len(graph.nodes))] - 1, 0)
 
     return [
-        Buffer(*roles[holder], *span[:2], step(span.first), step(span.last))
+        Buffer(*roles[holder], span.offset, span.size, step(span.first), step(span.last))
         for holder, span in plan.spans.items()
         if holder not in owners and span.size
     ]

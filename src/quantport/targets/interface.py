@@ -73,6 +73,7 @@ class Costs:
 class Build(ABC):
     """A model compiled for one target. Only running and measuring need the target's engine."""
 
+    request: Request
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     float_layers: Sequence[str] = ()  # those that compute in floating point

@@ -12,11 +12,11 @@ from quantport.report.verification import Departure
 from quantport.targets.integer import IntegerBuild, in_port_order
 
 
-def identical(these: Sequence[np.ndarray], those: Sequence[np.ndarray]) -> bool:
+def _identical(these: Sequence[np.ndarray], those: Sequence[np.ndarray]) -> bool:
     return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(these, those, strict=True))
 
 
-def outputs_of(graph: ir.Graph, trace: Values) -> list[np.ndarray]:
+def _outputs_of(graph: ir.Graph, trace: Values) -> list[np.ndarray]:
     return [trace[port.tensor] for port in graph.outputs]
 
 
@@ -25,7 +25,7 @@ def locate(build: IntegerBuild, history: Sequence[Sequence[np.ndarray]]) -> Depa
     lowered, optimized = build.lowered.graph, build.graph
     before, after = _last_trace(lowered, history), _last_trace(optimized, history)
     sample = f"On sample {len(history) - 1}"
-    if not identical(outputs_of(lowered, before), outputs_of(optimized, after)):
+    if not _identical(_outputs_of(lowered, before), _outputs_of(optimized, after)):
         cause = f"{sample}, optimizing the graph changed the result: a pass is at fault."
         return Departure(_first_changed(optimized, before, after), cause)
     cause = f"{sample}, the target's result is not the reference's: its code is at fault."
@@ -63,7 +63,7 @@ def _first_miscompiled(build: IntegerBuild, trace: Values) -> str | None:
             results = build.with_graph(part).execute([trace[port.tensor] for port in part.inputs])
         except QuantportError:
             return True
-        return not identical(results, outputs_of(part, trace))
+        return not _identical(results, _outputs_of(part, trace))
 
     index = bisect_left(range(len(nodes)), True, key=goes_wrong)
     return nodes[index].layer if index < len(nodes) else None

@@ -1,0 +1,60 @@
+"""How well the values of a tensor fit the range that calibration gave it."""
+
+import torch
+from torch import Tensor
+
+from quantport.report.layers import Rounding
+
+_BINS = 256
+_TAIL = 0.001  # the share at each end that counts as outliers
+_MANY_CLIPPED = 0.001
+_LITTLE_USED = 1 / 8  # three bits of eight are lost
+
+
+class RangeUse:
+    def __init__(self) -> None:
+        self.count = self.clipped = 0
+        self.rounding = self.clipping = 0.0  # sums of squares, in steps
+        self.histogram = torch.zeros(_BINS)
+        self.zero = self.levels = 0
+
+    def add(self, real: Tensor, grid: Rounding) -> None:
+        steps = grid.steps(real.double()).nan_to_num(0, grid.high, grid.low)
+        codes = steps.round().clamp(grid.low, grid.high)
+        errors = (steps - codes).square()
+        outside = errors > 1
+        self.count += real.numel()
+        self.clipped += int(outside.sum())
+        self.clipping += float(errors[outside].sum())
+        self.rounding += float(errors[~outside].sum())
+        self.levels = grid.high - grid.low + 1
+        zero = float(torch.as_tensor(grid.zero_point).double().mean())
+        self.zero = int((zero - grid.low) * _BINS / self.levels)
+        # Zeros are left out: a ReLU makes many, and they cost nothing.
+        self.histogram += codes[real != 0].float().histc(_BINS, grid.low - 0.5, grid.high + 0.5)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the values were codes already, as after a reshape or a maximum."""
+        return not self.clipped and self.rounding <= 1e-4 * self.count
+
+    @property
+    def saturated(self) -> float:
+        return self.clipped / max(self.count, 1)
+
+    @property
+    def used(self) -> float:
+        """The share of the range that holds zero and all values but the outliers."""
+        below, total = self.histogram.cumsum(0), float(self.histogram.sum())
+        if not total:
+            return 0.0
+        first, last = (int((below < share * total).sum()) for share in (_TAIL, 1 - _TAIL))
+        return min((max(last, self.zero) - min(first, self.zero) + 1) / _BINS, 1)
+
+    @property
+    def flag(self) -> str | None:
+        if self.saturated >= _MANY_CLIPPED and self.clipping > self.rounding:
+            return "saturated"
+        if not self.is_exact and self.used * self.levels <= _LITTLE_USED * _BINS:
+            return "wasted"
+        return None

@@ -1,0 +1,76 @@
+"""Holds a build to the memory of a chip."""
+
+from collections import Counter
+
+from quantport.errors import QuantportError
+from quantport.report.summary import Report
+from quantport.report.text import printable
+
+_MOST_NAMED = 5
+
+
+def check_fit(report: Report, max_ram: int | None, max_flash: int | None) -> list[str]:
+    """Raises if a limit is passed. Returns a remark for each that could be checked only in part."""
+    constants = Counter[str]()
+    for step in report.layers:
+        if step.flash is not None:
+            constants[step.layer] += step.flash
+    flash, remarks, excesses = report.flash, [], []
+    if flash is None and constants and max_flash is not None:
+        flash = constants.total()
+        remarks.append(
+            f"Only the constants ({flash:,} bytes) were held to the limit on flash: the size of "
+            "the code is known once it is built for a Cortex-M core."
+        )
+    for what, limit, size, users in (
+        ("RAM", max_ram, report.ram, _ram_users(report)),
+        ("flash", max_flash, flash, _flash_users(constants, flash or 0)),
+    ):
+        if limit is None:
+            continue
+        if size is None:
+            raise QuantportError(
+                f"target {report.target!r} does not say how much {what} it needs, so the limit "
+                "cannot be checked. Drop the limit, or compile for a Cortex-M core."
+            )
+        if size > limit:
+            excesses.append(
+                f"it needs {size:,} bytes of {what}, {size - limit:,} over the limit of {limit:,}. "
+                + users
+            )
+    if excesses:
+        raise QuantportError(printable(f"{report.name} does not fit: {' Also, '.join(excesses)}"))
+    return remarks
+
+
+def _ram_users(report: Report) -> str:
+    remedy = "Make the input smaller, or give the layers with the largest results fewer channels."
+    if not any(step.ram for step in report.layers):
+        return remedy
+    index, peak = max(enumerate(report.layers), key=lambda pair: pair[1].ram or 0)
+    live = Counter[str]()
+    for buffer in report.buffers:
+        if buffer.first <= index <= buffer.last:
+            kind = "result" if buffer.kind == "activation" else buffer.kind
+            live[kind if kind == buffer.name else f"{kind} of {buffer.name}"] += buffer.size
+    needs = {step.layer: step.ram or 0 for step in sorted(report.layers, key=lambda s: s.ram or 0)}
+    others = Counter({name: size for name, size in needs.items() if name != peak.layer})
+    return (
+        f"The peak is at {peak.layer} ({peak.ram:,})"
+        + (f", which holds: {_listed(live)}" if live else "")
+        + (f". Next come {_listed(others)}. " if +others else ". ")
+        + remedy
+    )
+
+
+def _flash_users(constants: Counter[str], flash: int) -> str:
+    remedy = "Make the largest layers smaller, or give them 4-bit weights (a8w4)."
+    if not +constants:
+        return remedy
+    rest = flash - constants.total()
+    code = f"; code and the rest take {rest:,}" if rest > 0 else ""
+    return f"The largest constants are those of {_listed(constants)}{code}. {remedy}"
+
+
+def _listed(sizes: Counter[str]) -> str:
+    return ", ".join(f"{name} ({size:,})" for name, size in (+sizes).most_common(_MOST_NAMED))

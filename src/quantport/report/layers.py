@@ -1,0 +1,186 @@
+"""Cuts a quantize/dequantize graph into layers: what runs between one rounding and the next."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+
+from quantport.nodes import arguments, layer_name
+from quantport.ops.canonical import CANONICAL, DEQUANTIZERS
+from quantport.quantization import operators
+from quantport.quantization.graphs import first_operand, operator_name
+
+QUANTIZERS = CANONICAL - DEQUANTIZERS
+_MOVES = operators.SELECTING | operators.PADDING | operators.CASTS | {"getitem", "copy"}
+
+
+class Rounding(NamedTuple):
+    """The parameters of a quantize or dequantize call, shaped to broadcast."""
+
+    scale: Any
+    zero_point: Any
+    low: int
+    high: int
+
+    @classmethod
+    def of(cls, node: fx.Node, values: Mapping[fx.Node, Any]) -> "Rounding":
+        x, scale, zero_point, *rest = fx.map_arg(arguments(node), values.__getitem__)
+        zero_point = 0 if zero_point is None else zero_point
+        if operator_name(node).endswith("per_channel"):
+            shape = [-1] + [1] * (x.ndim - 1 - rest.pop(0) % x.ndim)
+            scale, zero_point = (torch.as_tensor(p).view(shape) for p in (scale, zero_point))
+        return cls(scale, zero_point, *rest[:2])
+
+    def steps(self, real: Tensor) -> Tensor:
+        """Codes that are neither rounded nor clamped."""
+        return real / self.scale + self.zero_point
+
+    def real(self, codes: Tensor) -> Tensor:
+        return (codes - self.zero_point) * self.scale
+
+
+@dataclass(eq=False)
+class Layer:
+    name: str  # of `head`
+    head: fx.Node  # the call that does its main work
+    result: fx.Node
+    quantize: fx.Node | None  # what rounds the result, if anything
+    is_output: bool
+    calls: list[fx.Node]
+    weight_bits: int | None  # None if it has no quantized weights
+    readers: list["Layer"] = field(default_factory=list)
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.quantize is not None and operator_name(self.quantize).endswith("per_token")
+
+    @property
+    def is_static(self) -> bool:
+        """Whether a target holds its result as codes with a known scale, rather than as floats."""
+        return self.quantize is not None and not self.is_dynamic
+
+    @property
+    def only_moves(self) -> bool:
+        return not self.weight_bits and all(operator_name(call) in _MOVES for call in self.calls)
+
+    @property
+    def bits(self) -> int | None:
+        return _bits(self.quantize) if self.quantize else None
+
+    @property
+    def step(self) -> float | None:
+        node: Any = self.quantize or self.result
+        return float(node.args[1]) if operator_name(node).endswith("quantize_per_tensor") else None
+
+
+def layers_of(program: ExportedProgram) -> list[Layer]:
+    """In the order they run, and then one for each output, which may have no calls left."""
+    order = {node: index for index, node in enumerate(varying_nodes(program))}
+    stored = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
+    floats = _float_results(program)
+    ends = [
+        (node, None, False) if node in floats else (first_operand(node), node, False)
+        for node in order
+        if node in floats or node.target in QUANTIZERS
+    ]
+    ends += [(node, None, True) for node in output_nodes(program)]
+    owners: dict[fx.Node, Layer] = {}
+    layers = []
+    for result, quantize, is_output in ends:
+        own, sources, todo = set(), [], [result]
+        while todo:
+            node = todo.pop()
+            if node in owners:
+                sources.append(owners[node])
+            elif node in order and node not in own:
+                own.add(node)
+                todo += operands(node)
+        nodes = sorted(own, key=order.__getitem__)
+        calls = [n for n in nodes if n.op == "call_function" and n.target not in CANONICAL]
+        weights = {call: bits for call in calls if (bits := _weight_bits(call, order))}
+        if calls or not sources:
+            head = _head(calls, list(weights)) or next(iter(nodes), result)
+            name = stored.get(head.name) or layer_name(head)
+        else:
+            head, name = sources[0].head, sources[0].name
+        bits = min(weights.values(), default=None)
+        layer = Layer(name, head, result, quantize, is_output, calls, bits)
+        for source in dict.fromkeys(sources):
+            source.readers.append(layer)
+        owners |= dict.fromkeys([*nodes, *filter(None, [quantize])], layer)
+        layers.append(layer)
+    return layers
+
+
+def varying_nodes(program: ExportedProgram) -> dict[fx.Node, None]:
+    """Those whose values depend on the inputs or the state, in order."""
+    signature = program.graph_signature
+    changing = {None, *signature.buffers_to_mutate.values()}
+    sources = {spec.arg.name for spec in signature.input_specs if spec.target in changing}
+    found: dict[fx.Node, None] = {}
+    for node in program.graph.nodes:
+        if node.name in sources or (node.op != "output" and found.keys() & operands(node)):
+            found[node] = None
+    return found
+
+
+def operands(node: fx.Node) -> list[fx.Node]:
+    """The nodes whose values it works on: no shapes, and no scales."""
+    if operator_name(node) in operators.SHAPE_ONLY:
+        return []
+    return node.all_input_nodes[: 1 if node.target in CANONICAL else None]
+
+
+def output_nodes(program: ExportedProgram) -> list[fx.Node]:
+    results: Any = program.graph.output_node().args[0]
+    pairs = zip(program.graph_signature.output_specs, results, strict=True)
+    return [node for spec, node in pairs if spec.kind == OutputKind.USER_OUTPUT]
+
+
+def module_of(node: fx.Node) -> tuple[str, bool]:
+    """The path of the innermost module around a node, and whether it is one of PyTorch's own."""
+    path, kind = [("", ""), *(node.meta.get("nn_module_stack") or {}).values()][-1]
+    return path, bool(path) and str(kind).startswith("torch.nn.")
+
+
+def _float_results(program: ExportedProgram) -> set[fx.Node]:
+    """The convolutions and linear layers whose results are read as floats. Each ends a layer."""
+    weighted = {node for node in program.graph.nodes if operators.channel_axis(node) is not None}
+    reading = {program.graph.output_node()}  # those that need floats, now or further on
+    found = set()
+    for node in reversed(program.graph.nodes):
+        if node.target in QUANTIZERS:
+            reading.update([node] if operator_name(node).endswith("per_token") else [])
+            continue
+        if is_read := any(user in reading and node in operands(user) for user in node.users):
+            reading.add(node)
+        if node in weighted:
+            reading.add(node)
+            found.update([node] if is_read else [])
+    return found
+
+
+def _head(calls: list[fx.Node], weighted: list[fx.Node]) -> fx.Node | None:
+    weighted = weighted or [call for call in calls if operators.channel_axis(call) is not None]
+    working = [call for call in calls if operator_name(call) not in _MOVES]
+    return next(iter([*weighted[::-1], *working, *calls]), None)
+
+
+def _weight_bits(call: fx.Node, varying: Mapping[fx.Node, int]) -> int | None:
+    found = []
+    for node in call.all_input_nodes:
+        while node not in varying and operator_name(node) in _MOVES:
+            node = first_operand(node)
+        if node not in varying and node.target in DEQUANTIZERS:
+            found.append(_bits(node))
+    return min(found, default=None)
+
+
+def _bits(node: fx.Node) -> int:
+    first = 4 if operator_name(node).endswith("per_channel") else 3
+    low, high = arguments(node)[first : first + 2]
+    return (high - low).bit_length()
