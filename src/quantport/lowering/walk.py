@@ -141,5 +141,20 @@ def _decompose(exported: ExportedProgram) -> ExportedProgram:
     if not any(lacks_rule(node.target) for node in _live_calls(exported.graph)):
         return exported
     table = torch.export.default_decompositions().materialize()
+    table[torch.ops.aten.rrelu_with_noise_functional.default] = _settled_rrelu
     with quick_tracing():
         return exported.run_decompositions({op: f for op, f in table.items() if lacks_rule(op)})
+
+
+def _settled_rrelu(
+    x: torch.Tensor,
+    noise: torch.Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: Any = None,
+) -> Any:
+    """Outside training, a randomized leaky ReLU has the mean of its slopes."""
+    if training:
+        return NotImplemented
+    return torch.nn.functional.leaky_relu(x, (lower + upper) / 2), noise.clone()
