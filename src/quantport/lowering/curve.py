@@ -117,9 +117,14 @@ class Curve(Value):
         values = self.values.float().numpy()
         if source.grid.dtype == ir.INT8:
             return self.b.map(lambda x: x.lookup(values), source.tensor)
+        return self.rounded().floats()
+
+    def rounded(self) -> Quantized:
+        """In 16 bits, for a reader that gives it no grid."""
+        values = self.values.float().numpy()
         largest = float(np.abs(values[np.isfinite(values)]).max()) or 1.0
         grid = Grid.spanning(-32767, 32767, largest / 32767)
-        return Quantized(self.b, self.quantize(grid), grid).floats()
+        return Quantized(self.b, self.quantize(grid), grid)
 
     def _affine(self, line: Line) -> Affine:
         return Affine(self.b, [Term(self.source, np.array(line.slope))], np.array(line.offset))

@@ -83,7 +83,7 @@ def _integer_conv(
     scale = x.grid.scale * np.where(weight_scale > 0, weight_scale, weight_scale.max() or 1.0)
     # Where a bias dwarfs its weights it would overflow the sum. Coarser weights then make room,
     # and lose nothing that the output's grid could show.
-    room = 2**30 if x.grid.dtype == ir.INT8 else 2**46
+    room = 2**30 if x.grid.dtype == ir.INT8 else 2**38  # an Ethos-U55 sums in 40 bits
     coarser = np.maximum(1, np.ceil(np.abs(bias) / scale / room))
     weights = np.rint(steps / coarser.reshape(-1, 1, 1, 1)).astype(np.int8)
     biases = np.rint(bias / (scale * coarser)).astype(np.int64)

@@ -5,7 +5,7 @@ A call that depends on one quantized tensor alone never gets here: it is a `Curv
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -66,12 +66,19 @@ def subtract_from(b: Builder, x: Operand, y: Operand, alpha: float) -> Value:
     return add(b, y, x, -alpha)
 
 
+def _is_gate(x: Value) -> TypeGuard[Curve]:
+    """Between -1 and 1, sixteen bits lose nothing that the product's grid could show."""
+    return isinstance(x, Curve) and bool(x.values.float().abs().max() <= 1)
+
+
 @rule(aten.mul.Tensor, aten.mul.Scalar)
 def multiply(b: Builder, x: Operand, y: Operand) -> Value:
     x, y = as_value(b, x), as_value(b, y)
     if isinstance(x, Constant):
         x, y = y, x
     left, right = small_integers(x), small_integers(y)
+    if left and not right and _is_gate(y):  # as in GLU, which is one operator to a quantizer
+        right = y.rounded()
     if left and right:
         left, right = left.for_kernels(), right.for_kernels()
 
