@@ -66,6 +66,7 @@ def main() -> None:
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
     parser.add_argument("--schemes", nargs="+", choices=ARM_SCHEMES, default=list(ARM_SCHEMES))
     parser.add_argument("--targets", nargs="+", default=["ethos-u55-128", "ethos-u85-256"])
+    parser.add_argument("--channels-first", action="store_true", help="give both an NCHW input")
     args = parser.parse_args()
 
     sources = ("ExecuTorch", "quantport", "own quantizer")
@@ -74,7 +75,7 @@ def main() -> None:
     print("| --- " * 3 + "| ---: " * len(columns) + "|")
     worse = []
     for target, scheme, name in product(args.targets, args.schemes, args.networks):
-        inputs = samples(name)
+        inputs = [x.contiguous() if args.channels_first else x for x in samples(name)]
         with quiet_libraries():
             shared = arm_quantized(network(name), inputs, target, scheme)
             theirs = with_executorch(shared, inputs[0], target)

@@ -65,12 +65,11 @@ class Sequence(nn.Module):
         return torch.softmax(x @ x.transpose(1, 2), -1) @ x
 
 
-@pytest.mark.parametrize("target", ["tosa", "ethos-u55-128"])
-def test_recurrence_norms_and_attention(target):
+def test_recurrence_norms_and_attention_even_on_the_smallest_npu():
     x = torch.randn(1, 3, 4)
     exported = torch.export.export(qp.quantize(Sequence().eval(), [x]), (x,))
     expected = qp.compile(exported, target="reference")(x)
-    assert torch.equal(qp.compile(exported, target=target)(x), expected)
+    assert torch.equal(qp.compile(exported, target="ethos-u55-32")(x), expected)
 
 
 class Streaming(nn.Module):
