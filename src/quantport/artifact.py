@@ -48,7 +48,6 @@ def compile(
             f"target {target!r} has no option {unknown[0]!r}. Its options: {known}."
         )
     program = capture(source, example_inputs, dynamic_shapes)
-    _detach_state(program)
     build = backend.build(Request(program, target, name, options))
     if integer_only and build.float_layers:
         raise QuantportError(
@@ -145,15 +144,6 @@ def _float_origin(model: Source, program: Program) -> Snapshot:
     if is_quantized(model):
         raise QuantportError("the float model is quantized. Give the model that it was made from.")
     return Snapshot.of(model)
-
-
-def _detach_state(program: Program) -> None:
-    """An export shares its buffers with the user's model, which they may go on running."""
-    for name in program.exported.graph_signature.buffers_to_mutate.values():
-        for exported in (program.original, program.exported):
-            for stored in (exported.state_dict, exported.constants):
-                if name in stored:
-                    stored[name] = stored[name].clone()
 
 
 def _write_all(directory: Path, files: Mapping[str, bytes]) -> list[Path]:

@@ -62,3 +62,11 @@ def test_state_is_not_mistaken_for_a_constant():
     module = capture(model, (torch.ones(2),)).exported.module()
     assert [module(torch.ones(2))[0] for _ in range(3)] == [0, 2, 4]
     assert not model.total.any()
+
+
+def test_the_cast_that_arms_quantizer_inserts_becomes_aten():
+    qp.register_ops()
+    cast = torch.ops.dim_order_ops._to_dim_order_copy.default
+    model = Lambda(lambda m, x: cast(x, dtype=torch.int32) + 1)
+    y = qp.compile(model, (torch.tensor([3, 4]),), target="reference")(torch.tensor([5, -6]))
+    assert (y.dtype, y.tolist()) == (torch.int32, [6, -5])

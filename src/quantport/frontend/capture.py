@@ -96,5 +96,6 @@ def _open(source: Source, examples: Any) -> tuple[nn.Module, tuple[Any, ...], di
     if examples is not None:
         return module, tuple(examples) if isinstance(examples, tuple | list) else (examples,), {}
     if isinstance(source, ExportedProgram) and source.example_inputs:
-        return module, *source.example_inputs
+        args, kwargs = source.example_inputs
+        return module, args, kwargs
     raise QuantportError("the model has no example inputs. Pass them: compile(model, (x,), ...).")

@@ -30,6 +30,8 @@ def in_canonical_operators(program: ExportedProgram) -> fx.GraphModule:
 
 
 def _rewrite_of(node: Any) -> Callable[..., Any] | None:
+    if str(node.target) == "dim_order_ops._to_dim_order_copy.default":  # Arm's quantizer's cast
+        return lambda x, dtype, *_: cast(x, dtype)
     if getattr(node.target, "namespace", None) not in NAMESPACES or node.target in CANONICAL:
         return _int8_rewrite_of(node)
     name = node.target.name()

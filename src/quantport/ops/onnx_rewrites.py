@@ -116,7 +116,7 @@ def _copy(graph: ir.Graph, inputs: Sequence[ir.Value], nodes: list[ir.Node]) -> 
     """Appends the graph's nodes, reading `inputs`, and returns their results."""
     copies: dict[Any, Any] = {None: None, **dict(zip(graph.inputs, inputs, strict=True))}
     for value in graph.initializers.values():
-        nodes.append(ir.node("Constant", [], {"value": value.const_value}))  # type: ignore[dict-item]
+        nodes.append(ir.node("Constant", [], {"value": value.const_value}))
         copies[value] = nodes[-1].outputs[0]
     for node in graph:
         operands, count = [copies[x] for x in node.inputs], len(node.outputs)

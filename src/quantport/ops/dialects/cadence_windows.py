@@ -1,6 +1,5 @@
 """`cadence`: convolution, pooling and patch extraction, in either layout."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ from quantport.ops.canonical import ZeroPoint, dequantize, quantize
 from quantport.ops.dialects.cadence import dialect, first
 from quantport.ops.registry import Form
 
-Sizes = Sequence[int]
+Sizes = list[int]
 
 
 @dialect.rewrite(Form.FLOAT, "conv1d", "conv2d", "conv3d")
@@ -134,5 +133,5 @@ def transposed_im2row(x: Tensor, kernel: Sizes, dilation: Sizes, *rest: Any) -> 
         margin = dilation[axis] * (kernel[axis] - 1) - padding[axis]
         margins += [margin, margin + output_padding[axis] - (stride[axis] - 1)]
     image = functional.pad(image.flatten(4, 5).flatten(2, 3), margins)
-    patches = _patches(image, kernel, dilation, (1, 1))
+    patches = _patches(image, kernel, dilation, [1, 1])
     return _like(x, first(zero_point), patches.transpose(2, 3) if is_last else patches)

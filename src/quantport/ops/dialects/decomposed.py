@@ -158,4 +158,4 @@ def add(a: Tensor, scale: float, zero_point: int, low: int, high: int, *rest: An
 @dialect.rewrite(Form.STATIC, "add_relu")
 def add_relu(*arguments: Any) -> Tensor:
     *rest, zero_point, low, high = arguments
-    return add(*rest, zero_point, max(low, zero_point), high)  # type: ignore[call-arg]
+    return add(*rest, zero_point, max(low, zero_point), high)

@@ -1,6 +1,5 @@
 """Chooses scales and zero points from a tensor's values, in plain ATen."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ class Range(NamedTuple):
     most: Tensor
 
     @classmethod
-    def of(cls, x: Tensor, axes: Sequence[int], keepdim: bool = False) -> "Range":
+    def of(cls, x: Tensor, axes: list[int], keepdim: bool = False) -> "Range":
         return cls(x.amin(axes, keepdim).clamp(max=0), x.amax(axes, keepdim).clamp(min=0))
 
     def asymmetric(self, low: int, high: int, eps: float) -> tuple[Tensor, Tensor]:

@@ -52,7 +52,7 @@ def fuse(editor: Editor) -> None:
 def _settle_clamps(editor: Editor, node: Any) -> None:
     """Cadence's kernels saturate at the limits of their type, and clamp in no other way."""
     codes = Codes(*node.args)
-    source, limits = codes.node, torch.iinfo(codes.dtype)
+    source, limits = node.args[0], torch.iinfo(codes.dtype)
     low, high = codes.real(codes.low), codes.real(codes.high)
     clamps = []
     while bounds := _clamp_bounds(source):

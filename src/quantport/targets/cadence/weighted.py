@@ -90,8 +90,10 @@ class _Layer:
         call, bias, ratio = self.editor.call, bias.to(torch.int32), fixed_point(unit / out.scale)
         zero_points = (x.zero_point, self.zero_point)
         if operator_name(self.node) == "linear":
-            rest = (bias, *zero_points, *ratio, out.zero_point, None)
-            return call(cadence.quantized_linear.per_tensor, x.node, self.weight, *rest)
+            operands = (x.node, self.weight, bias, *zero_points)
+            return call(
+                cadence.quantized_linear.per_tensor, *operands, *ratio, out.zero_point, None
+            )
 
         rank, groups = self.weight.dim() - 2, argument(self.node, "groups")
         x, window = self._padded(x, rank)
