@@ -21,7 +21,7 @@ USE_U85 = "Compile for an Ethos-U85"
 
 
 def refuse_floats(r: Rewriter, op: ir.Op, *inputs: ir.Tensor) -> None:
-    types = [x.dtype for x in (*inputs, *op.result_types(inputs))]
+    types = [x.dtype for x in inputs] + [y.dtype for y in op.result_types(inputs)]
     types += [expr.dtype for expr in op.body.walk()] if isinstance(op, ir.Map) else []
     if ir.FLOAT32 in types:
         raise r.refusal("it computes in float, which no Ethos-U does", QUANTIZE)

@@ -85,7 +85,7 @@ def program(graph: ir.Graph, used: ir.Graph, accelerator: str, compiled: Compile
 def _method(name: str, values: list[Any], inputs: int = 0) -> schema.ExecutionPlan:
     """One that takes the first values and returns the rest."""
     taken, returned = list(range(inputs)), list(range(inputs, len(values)))
-    trees = (tuple(taken), {}), tuple(returned) if len(returned) > 1 else 0
+    trees: Any = (tuple(taken), {}), tuple(returned) if len(returned) > 1 else 0
     return schema.ExecutionPlan(
         name=name,
         container_meta_type=schema.ContainerMetadata(

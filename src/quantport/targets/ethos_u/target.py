@@ -72,8 +72,10 @@ class EthosUBuild(TosaBuild):
             f"Vela's estimates for {accelerator}, system {system}, memory mode {mode}; nothing was "
             "run on an NPU. Flash is the commands and the weights, and RAM is SRAM."
         )
-        if compiled.scratch_size > compiled.sram:
-            method += f" The scratch buffer takes another {compiled.scratch_size} bytes of DRAM."
+        if compiled.fast_scratch_size or compiled.scratch_size > compiled.sram:
+            method += (
+                f" The scratch buffer takes another {compiled.scratch_size} bytes outside SRAM."
+            )
         layers = [
             LayerCost(op.layer, op.kind, op.macs, ram=op.sram, cycles=op.cycles)
             for op in compiled.operations

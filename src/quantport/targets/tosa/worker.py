@@ -8,12 +8,12 @@ import sys
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt ends
-    replies = os.fdopen(os.dup(1), "wb")
+    requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what the model prints must not mix with the replies
     import tosa_reference_model
 
-    while sys.stdin.buffer.peek(1):
-        flatbuffer, inputs = pickle.load(sys.stdin.buffer)
+    while requests.peek(1):
+        flatbuffer, inputs = pickle.load(requests)
         os.ftruncate(2, 0)  # the log holds the latest call only
         os.lseek(2, 0, os.SEEK_SET)
         outputs, status = tosa_reference_model.run(flatbuffer, inputs, tosa_level="EIGHTK")
