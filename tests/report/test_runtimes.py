@@ -51,7 +51,7 @@ def verified(target):
     return qp.compile(quantized(), (SAMPLES[:1],), target=target).verify(SAMPLES)
 
 
-@pytest.mark.parametrize("target", ["onnx", "executorch"])
+@pytest.mark.parametrize("target", ["onnx", "executorch", "cadence"])
 def test_the_layer_at_fault_and_no_other(target, monkeypatch):
     plant(monkeypatch, "middle")
     result = verified(target)

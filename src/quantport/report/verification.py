@@ -1,11 +1,12 @@
 """The result of a verification."""
 
 import math
-from collections.abc import Mapping
+import shlex
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from quantport.report.text import difference_text, paragraph, table
+from quantport.report.text import difference_text, paragraph, printable, table
 
 _COSTLY, _MOST_COSTLY = 0.05, 3
 
@@ -70,6 +71,17 @@ class Advice:
     share: float  # of the outputs' noise that it addresses
     options: Mapping[str, Any]  # for `quantize`; empty if no option does it
 
+    def spellings(self) -> Iterator[str]:
+        """Its options in Python, and for the command."""
+        for name, value in self.options.items():
+            yield f"{name}={value!r}"
+            if name == "overrides":
+                yield shlex.join(
+                    x for pair in value.items() for x in ("--override", "=".join(pair))
+                )
+            else:
+                yield f"--{name} {value}"
+
 
 @dataclass(frozen=True)
 class Departure:
@@ -104,7 +116,12 @@ class Verification:
         return self.ok
 
     def __repr__(self) -> str:
-        advice = [paragraph(each.text, "- ") for each in self.advice]
+        advice = []
+        for each in self.advice:
+            advice += [
+                paragraph(each.text, "- "),
+                *(f"    {printable(x)}" for x in each.spellings()),
+            ]
         parts = [
             paragraph(self.verdict()),
             table(self.output_rows(), "<>>>>>"),

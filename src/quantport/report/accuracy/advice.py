@@ -1,7 +1,6 @@
 """Turns the causes of the outputs' noise into things to try."""
 
 import math
-import shlex
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -38,7 +37,7 @@ def advise(losses: Mapping[Layer, Loss]) -> tuple[Advice, ...]:
         *_remedy(
             shares("rounding", flagged("wasted")),
             "The samples use little of the range of {}. If the calibration data has outliers, "
-            "remove them, or cut them off:",
+            "remove them, or cut them off.",
             ranges="percentile",
         ),
         *_remedy(
@@ -58,9 +57,9 @@ def _widen(shares: Shares, scheme: str, what: str) -> Iterator[Advice]:
     named, total = sum(shares[layer] for layer in worst), sum(shares.values())
     if worst:
         overrides = dict.fromkeys((modules[layer] for layer in worst), scheme)
-        yield _advice(f"Give {', '.join(overrides)} {what}:", named, overrides=overrides)
+        yield _advice(f"Give {', '.join(overrides)} {what}.", named, overrides=overrides)
     if total - named >= _WORTH_A_SCHEME:
-        yield _advice(f"Give every layer {what}:", total, scheme=scheme)
+        yield _advice(f"Give every layer {what}.", total, scheme=scheme)
 
 
 def _remedy(
@@ -73,11 +72,6 @@ def _remedy(
 
 
 def _advice(text: str, share: float, **options: Any) -> Advice:
-    for name, value in options.items():
-        flags = [f"--{name}", value]
-        if name == "overrides":
-            flags = [word for pair in value.items() for word in ("--override", "=".join(pair))]
-        text += f" {name}={value!r}, or {shlex.join(flags)}."
     gain = f", or {-10 * math.log10(1 - share):.1f} dB" if share < 0.9 else ""
     return Advice(f"{text} At stake: {share:.0%} of the noise{gain}.", share, options)
 

@@ -101,5 +101,6 @@ def _with_outputs(build: Build, layers: Sequence[Layer]) -> Build:
         editor.output_specs.append(spec)
     signature: Any = editor.calls[0].signature
     signature.out_spec = pytree.tree_structure((0,) * (len(build.outputs) + len(layers)))
-    request = replace(build.request, program=replace(program, exported=editor.finish()))
+    edited = editor.finish()
+    request = replace(build.request, program=replace(program, original=edited, exported=edited))
     return find_target(request.target).build(request)
