@@ -17,7 +17,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt
 import quantport as qp
 import support.exported
 from quantport.ops.onnx import TRANSLATIONS
-from support.exported import by_channel, codes, decomposed, rounded, scales, xnnpack
+from support.exported import agrees, by_channel, codes, decomposed, rounded, scales, xnnpack
 from support.quantized import Lambda, snr
 
 SESSION = Path(support.exported.__file__).with_name("onnx_session.py")
@@ -107,3 +107,11 @@ def test_translations_in_a_plain_export(opset):
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
     for expected, actual in zip(model(x), session.run(None, {"x": x.numpy()}), strict=True):
         assert snr(expected, torch.from_numpy(actual)) > 70
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: nn.LSTM(3, 8, proj_size=4), lambda: nn.RNN(3, 8, nonlinearity="relu")]
+)
+def test_recurrent_layers_that_are_unrolled(build):
+    x = torch.randn(2, 16, 3)
+    agrees(qp.quantize(build().eval(), [x]), "onnx", x, decibels=50)

@@ -49,7 +49,7 @@ class ExecuTorchBuild(ExportedBuild):
             return self.method.run(inputs)
         except RuntimeFailure as failure:
             layers, reason = self._diagnose(str(failure))
-            where = "".join(f" in layer {layer!r}" for layer in layers if len(set(layers)) == 1)
+            where = f" in layer {' or '.join(map(repr, layers[:3]))}" if layers else ""
             raise QuantportError(
                 f"ExecuTorch fails{where}: {reason}. Check the inputs' sizes and values."
             ) from failure

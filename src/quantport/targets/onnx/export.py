@@ -1,6 +1,7 @@
 """Takes a program through PyTorch's ONNX exporter."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import onnxscript.optimizer
 import torch
@@ -23,7 +24,7 @@ def export(
     program: ExportedProgram, name: str, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
 ) -> ir.Model:
     """Each state is an input that defaults to its first value, and an output after the model's."""
-    editor = Editor(program)
+    editor = Editor(_unroll_projections(program))
     settle_weights(editor)
     expand_adaptive_max(editor)
     expand_divisors(editor)
@@ -57,6 +58,16 @@ def export(
     for value in (*graph.inputs, *graph.outputs, *graph.initializers.values()):
         value.metadata_props.clear()
     return model
+
+
+def _unroll_projections(program: ExportedProgram) -> ExportedProgram:
+    """ONNX's LSTM has no `proj_size`."""
+    lstm = torch.ops.aten.lstm.input
+    calls: Any = program.graph.find_nodes(op="call_function", target=lstm)
+    if all(len({state.meta["val"].shape[2] for state in node.args[1]}) == 1 for node in calls):
+        return program
+    with torch.backends.mkldnn.flags(enabled=False):
+        return program.run_decompositions({lstm: torch.export.default_decompositions()[lstm]})
 
 
 def _name_ports(

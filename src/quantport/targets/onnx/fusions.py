@@ -19,9 +19,24 @@ def prevent_lossy_fusions(graph: ir.Graph) -> None:
     for node in graph:
         is_lossy = _RULES.get(node.op_type)
         if is_lossy and (x := _dequantizer(node.inputs[0])) and is_lossy(node, x):
-            fence = ir.node("Sum", node.inputs[:1], name=f"{node.name}_unfused")
-            graph.insert_before(node, fence)
-            node.replace_input_with(0, fence.outputs[0])
+            _hide(graph, node, 0)
+        if node.op_type in ("Gemm", "MatMul") and _would_round_its_input(node):
+            _hide(graph, node, 1)
+
+
+def _hide(graph: ir.Graph, node: ir.Node, index: int) -> None:
+    fence = ir.node("Sum", [node.inputs[index]], name=f"{node.name}_unfused_{index}")
+    graph.insert_before(node, fence)
+    node.replace_input_with(index, fence.outputs[0])
+
+
+def _would_round_its_input(product: ir.Node) -> bool:
+    """The kernel for quantized weights alone rounds their input to int8. It takes no `transB`."""
+    x, weight = map(_dequantizer, product.inputs[:2])
+    if weight is None or _operand(weight, 0) is None or product.attributes.get_int("transB"):
+        return False
+    zero_point = None if x is None else _operand(x, 2)
+    return zero_point is None or zero_point.itemsize > 1
 
 
 def _dequantizer(value: ir.Value | None) -> ir.Node | None:
