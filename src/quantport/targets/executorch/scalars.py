@@ -13,7 +13,8 @@ def share_scalars(plan: Any) -> None:
         return  # control flow assigns to scalars
     written = {*plan.inputs, *(call.args[-1] for call in calls)}  # a call's result comes last
     first: dict[Any, int] = {}
-    values, moved = [], {-1: -1}  # -1 stands for a missing tensor
+    values: list[Any] = []
+    moved = {-1: -1}  # -1 stands for a missing tensor
     for index, value in enumerate(plan.values):
         kind = type(value.val).__name__
         if kind in _LISTS:  # a list comes after its items

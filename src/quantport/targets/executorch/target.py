@@ -70,7 +70,7 @@ class ExecuTorchBuild(ExportedBuild):
 
     def _bounds(self) -> dict[tuple[int, int], int]:
         """The largest size of each dynamic axis, by input and axis."""
-        bounds = {}
+        bounds: dict[tuple[int, int], int] = {}
         for index, value in enumerate(self.input_values):
             for axis, size in enumerate(value.shape):
                 if isinstance(size, SymInt):

@@ -39,7 +39,7 @@ def main() -> None:
         for key in released:
             loaded.pop(key, None)
         try:
-            reply = commands[command](*args), None
+            reply: Any = commands[command](*args), None
         except Exception as error:
             reply = None, str(error)
         pickle.dump(reply, replies)
