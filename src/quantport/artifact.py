@@ -70,9 +70,9 @@ class Artifact:
     def __repr__(self) -> str:
         return f"<quantport.Artifact {self.name!r} for {self.target}>"
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
         """Takes and returns what the PyTorch model does. State carries over until `reset`."""
-        given = pytree.tree_leaves(inputs)
+        given = self._program.flat_inputs(inputs, keywords)
         if len(given) != len(self.inputs):
             names = ", ".join(spec.name for spec in self.inputs)
             raise QuantportError(

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import fx
+from torch.export import ExportedProgram
 
 
 def layer_name(node: fx.Node) -> str:
@@ -12,6 +13,12 @@ def layer_name(node: fx.Node) -> str:
     if path and str(module_type).startswith("torch.nn."):
         return path
     return f"{path}.{node.name}".removeprefix(".")
+
+
+def written_state(program: ExportedProgram) -> dict[str, str]:
+    """The buffers and parameters that a call changes, by the node that holds the next value."""
+    signature = program.graph_signature
+    return {**signature.buffers_to_mutate, **signature.parameters_to_mutate}
 
 
 def arguments(node: fx.Node) -> list[Any]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from quantport.errors import QuantportError
 
@@ -20,7 +21,7 @@ Samples = Iterable[Any] | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Item:
-    """One tensor for each input, and perhaps labels, as the user gave them."""
+    """A value for each input, and perhaps labels, as the user gave them. Tensors may be nested."""
 
     origin: str  # what an error calls it
     values: Sequence[Any]
@@ -169,7 +170,7 @@ def _values(sample: Any, names: Sequence[str], required: int, origin: str) -> Se
     if isinstance(sample, Mapping):
         return _by_name(sample, names, required, origin)
     values = sample if isinstance(sample, tuple | list) else [sample]
-    if len(values) < required:
+    if len(pytree.tree_leaves(list(values))) < required:
         raise QuantportError(
             f"{origin} holds {len(values)} of the model's {required} inputs "
             f"({', '.join(names[:required])}); give a tuple, or an .npz file, with all of them"
@@ -180,26 +181,29 @@ def _values(sample: Any, names: Sequence[str], required: int, origin: str) -> Se
 def _by_name(named: Mapping[Any, Any], names: Sequence[str], required: int, origin: str) -> list:
     if not named:
         raise _empty(origin)
-    given = next((index for index, name in enumerate(names) if name not in named), len(names))
-    if given >= max(required, 1):
-        return [named[name] for name in names[:given]]
+    needed = max(required, 1)
+    if all(name in named for name in names[:needed]):
+        # None stands for an optional input that is left out. Given labels, models return a loss.
+        optional = [None if name == "labels" else named.get(name) for name in names[needed:]]
+        return [named[name] for name in names[:needed]] + optional
     keys = [key for key, value in named.items() if not _is_labels(value)] or list(named)
     in_order = keys == [f"arr_{index}" for index in range(required)]  # as np.savez names them
     if in_order or (len(keys) == 1 and required <= 1):
         return [named[key] for key in keys]
     raise QuantportError(
         f"{origin} is ambiguous: it holds {', '.join(map(str, named))}; "
-        f"name the arrays to use after the model's inputs: {', '.join(names[: max(required, 1)])}"
+        f"name the arrays to use after the model's inputs: {', '.join(names[:needed])}"
     )
 
 
 def _rows_of(item: Item, slots: Sequence[Slot]) -> list[Tensor]:
     """The item's inputs, checked and converted, each with its samples along the first axis."""
-    if len(item.values) < len(slots):
+    values = [x for x in pytree.tree_leaves(list(item.values)) if x is not None]
+    if len(values) < len(slots):
         raise QuantportError(f"{item.origin} holds too few inputs; the model takes {len(slots)}")
     return [
         _rows(_converted(as_tensor(value, item.origin), slot, item.origin), slot, item.origin)
-        for value, slot in zip(item.values, slots, strict=False)
+        for value, slot in zip(values, slots, strict=False)
     ]
 
 

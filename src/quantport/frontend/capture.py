@@ -1,6 +1,8 @@
 """Exports the source of a compile, and makes the graph functional and canonical."""
 
+import copy
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +16,7 @@ from quantport.export_speed import quick_tracing
 from quantport.frontend.archive import load
 from quantport.frontend.dialects import in_canonical_operators, is_canonical
 from quantport.limits import check_model
+from quantport.nodes import written_state
 from quantport.ops import NAMESPACES, register_kernels
 
 Source = nn.Module | ExportedProgram | str | os.PathLike[str]
@@ -31,6 +34,31 @@ class Program:
         return [
             nodes[name].meta["val"].dtype for name in self.exported.graph_signature.user_outputs
         ]
+
+    def flat_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """A call's tensors in the order of `examples`, whatever that of its keywords and dicts."""
+        spec, entry = self.original.call_spec.in_spec, self.original.module_call_graph[0].signature
+        assert entry is not None
+        positional, keywords = pytree.tree_unflatten(self.examples, spec)
+        names = (entry.forward_arg_names or [])[len(args) :]
+        if kwargs and set(kwargs) != set(names):
+            raise QuantportError(
+                f"the keywords {', '.join(kwargs)} do not suit the model. After {len(args)} "
+                f"positional inputs it takes: {', '.join(names) or 'nothing'}."
+            )
+        given = [*args, *(kwargs[name] for name in names if kwargs)]
+        return _leaves(given, [*positional, *keywords.values()])
+
+
+def _leaves(given: Any, example: Any) -> list[Any]:
+    if isinstance(given, dict) and isinstance(example, dict):
+        if given.keys() != example.keys():
+            raise QuantportError(f"an input has the keys {list(given)}. Pass {list(example)}.")
+        given, example = [given[key] for key in example], list(example.values())
+    sequences = isinstance(given, list | tuple) and isinstance(example, list | tuple)
+    if sequences and len(given) == len(example):
+        return [leaf for pair in zip(given, example, strict=True) for leaf in _leaves(*pair)]
+    return pytree.tree_leaves(given)
 
 
 def is_quantized(program: ExportedProgram) -> bool:
@@ -76,11 +104,11 @@ def capture(source: Source, example_inputs: Any = None, dynamic_shapes: Any = No
 
 def _detach_state(original: ExportedProgram, exported: ExportedProgram) -> None:
     """An export shares its buffers with the user's model, which they may go on running."""
-    for name in exported.graph_signature.buffers_to_mutate.values():
+    for name in written_state(exported).values():
         for program in (original, exported):
             for stored in (program.state_dict, program.constants):
                 if name in stored:
-                    stored[name] = stored[name].clone()
+                    stored[name] = copy.deepcopy(x) if (x := stored[name]).is_leaf else x.clone()
 
 
 def _open(source: Source, examples: Any) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]]:

@@ -101,14 +101,12 @@ class Expr:
     def walk(self) -> list["Expr"]:
         """Every subexpression once, each after its arguments."""
         order: dict[Expr, None] = {}
-
-        def visit(expr: Expr) -> None:
-            if expr not in order:
-                for arg in expr.args:
-                    visit(arg)
-                order[expr] = None
-
-        visit(self)
+        todo = [self]
+        while todo:  # no recursion: a sum of many tensors is as deep as it is long
+            if waiting := [arg for arg in todo[-1].args if arg not in order]:
+                todo += reversed(waiting)
+            else:
+                order[todo.pop()] = None
         return list(order)
 
     def substitute(self, operands: Sequence["Expr"]) -> "Expr":

@@ -29,6 +29,7 @@ UNTAGGED = (
     aten.where,
 )
 MASKING = -1e4  # an attention score this low stands for minus infinity
+ENDLESS = 1e35  # the scale of a mask that adds minus infinity itself; others stay under 1e30
 FLOAT32_NOISE = 2**-21  # of a few operations, relative to the largest value
 
 
@@ -81,7 +82,7 @@ class Curve(Value):
     def exact(self) -> Quantized | None:
         levels = self.values.double().unique().tolist()
         if len(levels) == 2 and levels[0] <= MASKING and levels[1] == 0:  # an additive mask
-            grid = Grid.spanning(-1, 0, min(-levels[0], 1e30))
+            grid = Grid.spanning(-1, 0, ENDLESS if np.isinf(levels[0]) else min(-levels[0], 1e30))
             return Quantized(self.b, self.quantize(grid), grid)
         if not self.line or self.line.slope <= 0 or self.line.offset:
             return None
@@ -158,6 +159,7 @@ def trace_curve(b: Builder, values: dict[torch.fx.Node, Any]) -> Curve | None:
     if not _one_tensor(sources) or sources[0].shape != b.shape:
         return None
     args, kwargs = torch.fx.map_arg((b.node.args, b.node.kwargs), points.__getitem__)
+    kwargs = {name: x for name, x in kwargs.items() if name != "memory_format"}
     return Curve(b, sources[0], b.node.target(*args, **kwargs))  # type: ignore[operator]
 
 

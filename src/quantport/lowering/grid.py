@@ -22,7 +22,8 @@ class Grid:
     def spanning(cls, low: int, high: int, scale: float = 1.0, zero_point: int = 0) -> "Grid":
         """In the narrowest signed type. Unsigned codes move down, with their zero point."""
         dtype = next(t for t in (ir.INT8, ir.INT16, ir.INT32) if high - low < 256**t.itemsize)
-        offset = max(0, high - ir.limits(dtype)[1])
+        least, most = ir.limits(dtype)
+        offset = max(0, high - most) + min(0, low - least)
         return cls(dtype, scale, zero_point - offset, low - offset, high - offset)
 
     @property
@@ -71,3 +72,7 @@ class Grid:
         real = real if self.scale == 1 else real * (1 / self.scale)
         steps = real.maximum(low).minimum(high).cast(ir.INT32)
         return (steps + self.zero_point if self.zero_point else steps).cast(self.dtype)
+
+
+WHOLE = Grid.spanning(*ir.limits(ir.INT32))  # of counts and indices
+TRUTH = Grid.spanning(0, 1)

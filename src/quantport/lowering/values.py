@@ -8,7 +8,6 @@ That is how an activation function or a reshape between a layer and its `quantiz
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -98,13 +97,19 @@ class Deferred(Value):
         on_grid: Callable[[Grid], ir.Tensor],
         in_float: Callable[[], ir.Tensor],
     ) -> None:
-        self.shape, self._on_grid, self._in_float = shape, cache(on_grid), cache(in_float)
+        self.shape, self._on_grid, self._in_float = shape, on_grid, in_float
+        # No functools.cache: recipes call each other, and its frames would fill the C stack.
+        self._written: dict[Grid | None, ir.Tensor] = {}
 
     def quantize(self, grid: Grid) -> ir.Tensor:
-        return self._on_grid(grid)
+        if grid not in self._written:
+            self._written[grid] = self._on_grid(grid)
+        return self._written[grid]
 
     def floats(self) -> ir.Tensor:
-        return self._in_float()
+        if None not in self._written:
+            self._written[None] = self._in_float()
+        return self._written[None]
 
     def computed_floats(self) -> ir.Tensor | None:
         return self._in_float() if self._in_float.cache_info().currsize else None

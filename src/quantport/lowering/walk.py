@@ -1,6 +1,9 @@
 """Walks the canonical graph and lowers each call."""
 
 import operator
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +21,13 @@ from quantport.limits import check_tensor
 from quantport.lowering import boundary
 from quantport.lowering.builder import Builder
 from quantport.lowering.constants import fold, is_constant
-from quantport.lowering.counting import count
+from quantport.lowering.counting import INTEGERS, WIDE, count
 from quantport.lowering.curve import is_pointwise, trace_curve
 from quantport.lowering.registry import RULES
 from quantport.lowering.values import Constant, Quantized, Value
-from quantport.nodes import layer_name
+from quantport.nodes import layer_name, written_state
+
+_FRAMES_PER_NODE = 10
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,16 @@ class Lowered:
 
 def lower(program: Program) -> Lowered:
     exported = _decompose(program.exported)
+    # A deferred value asks those before it for their tensors, as far back as the last quantize.
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + _FRAMES_PER_NODE * len(exported.graph.nodes))
+    try:
+        return _lower(exported, program.examples)
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+def _lower(exported: ExportedProgram, examples: tuple[torch.Tensor, ...]) -> Lowered:
     signature = exported.graph_signature
     nodes = {node.name: node for node in exported.graph.nodes}
     # Three stages, since how an input is stored is known only once its readers are lowered.
@@ -42,30 +57,35 @@ def lower(program: Program) -> Lowered:
 
     values: dict[fx.Node, Any] = {}
     stored = {**exported.state_dict, **exported.constants}
-    written = {target: nodes[name] for name, target in signature.buffers_to_mutate.items()}
+    written = {target: nodes[name] for name, target in written_state(exported).items()}
     inputs, buffers = [], []
     for spec in signature.input_specs:
         b = Builder(entry, node := nodes[spec.arg.name])
         _check_shapes(b)
         if spec.target is None or spec.target in written:
+            _require_elements(b)
             values[node] = boundary.Entry(b, node.meta["val"].dtype)
         if spec.target is None:
             inputs.append(node)
         elif spec.target in written:
-            buffers.append((node, Constant(b, stored[spec.target].clone()), written[spec.target]))
+            initial = Constant(b, stored[spec.target].detach().clone())
+            buffers.append((node, initial, written[spec.target]))
         else:
             values[node] = Constant(b, stored[spec.target].detach())
 
     for node in _live_calls(exported.graph):
-        values[node] = _lower_call(Builder(body, node), values)
+        with _blaming(b := Builder(body, node)):
+            values[node] = _lower_call(b, values)
 
     graph = ir.Graph()
     for index, name in enumerate(signature.user_outputs):
-        b = Builder(body, nodes[name])
-        graph.outputs.append(boundary.output_port(b, values[b.node], f"output_{index}"))
+        with _blaming(b := Builder(body, nodes[name])):
+            _require_elements(b)
+            graph.outputs.append(boundary.output_port(b, values[b.node], f"output_{index}"))
     for node, initial, update in buffers:
-        graph.states.append(boundary.state(values[node], initial, values[update]))
-    for node, example in zip(inputs, program.examples, strict=True):
+        with _blaming(Builder(body, update)):
+            graph.states.append(boundary.state(values[node], initial, values[update]))
+    for node, example in zip(inputs, examples, strict=True):
         graph.inputs.append(boundary.input_port(values[node], example, Builder(feed, node)))
     graph.nodes = feed.nodes + entry.nodes + body.nodes
     ir.verify(graph)
@@ -88,10 +108,9 @@ def _lower_call(b: Builder, values: dict[fx.Node, Any]) -> Any:
     _check_shapes(b)
     if is_constant(b, values):
         return fold(b, values)
-    if whole := count(b, values):
-        return whole
-    if curve := trace_curve(b, values):
-        return curve
+    # A table takes a whole chain on narrow integers, so only wide ones are counted first.
+    if value := count(b, values, WIDE) or trace_curve(b, values) or count(b, values, INTEGERS):
+        return value
     if b.node.target in RULES:
         return RULES[b.node.target](b, *fx.map_arg(arguments(b.node), values.__getitem__))
     if is_pointwise(b.node.target):
@@ -103,6 +122,25 @@ def _lower_call(b: Builder, values: dict[fx.Node, Any]) -> Any:
         "this operator is not supported",
         "Replace it with supported ones (docs/operators.md), or move it out of the model",
     )
+
+
+@contextmanager
+def _blaming(b: Builder) -> Iterator[None]:
+    """Names the layer when a rule meets a use of its operator that it did not foresee."""
+    try:
+        yield
+    except QuantportError:
+        raise
+    except Exception as error:
+        raise b.refusal(
+            f"this use of the operator is not supported ({type(error).__name__}: {error})",
+            "Write the layer another way (docs/operators.md), and please report it",
+        ) from error
+
+
+def _require_elements(b: Builder) -> None:
+    if 0 in b.shape:
+        raise b.refusal("it has no elements", "Leave it out of the inputs, outputs and state")
 
 
 def _check_shapes(b: Builder) -> None:
@@ -133,12 +171,15 @@ def _live_calls(graph: fx.Graph) -> list[fx.Node]:
 
 def _decompose(exported: ExportedProgram) -> ExportedProgram:
     """Has PyTorch rewrite the operators that lack a rule into simpler ones, which may have one."""
+    calls = _live_calls(exported.graph)
+    joining = {node.target for node in calls if len(node.all_input_nodes) > 1}
 
     def lacks_rule(target: Any) -> bool:
         is_aten = getattr(target, "namespace", None) == "aten"
-        return is_aten and target not in RULES and not is_pointwise(target)
+        is_table = is_pointwise(target) and target not in joining
+        return is_aten and target not in RULES and not is_table
 
-    if not any(lacks_rule(node.target) for node in _live_calls(exported.graph)):
+    if not any(lacks_rule(node.target) for node in calls):
         return exported
     table = torch.export.default_decompositions().materialize()
     table[torch.ops.aten.rrelu_with_noise_functional.default] = _settled_rrelu

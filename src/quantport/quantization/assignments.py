@@ -6,15 +6,17 @@ import torch
 from torch import Tensor, nn
 
 from quantport.errors import QuantportError
+from quantport.quantization.calling import Arguments
 
 Place = tuple[str, str]  # a module's path, and the name of one of its buffers
 
 
-def assigned_buffers(model: nn.Module, example: tuple[Tensor, ...]) -> list[Place]:
+def assigned_buffers(model: nn.Module, example: Arguments) -> list[Place]:
     """Calls the model, which changes it."""
     before = dict(model.named_buffers(remove_duplicate=False))
+    args, kwargs = example.clone()
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        model(*(x.clone() for x in example))
+        model(*args, **kwargs)
     places = []
     for name, old in before.items():
         new = model.get_buffer(name)

@@ -1,8 +1,7 @@
 """Exports a float model, with a free batch size wherever the model allows one."""
 
 import copy
-import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice, product
 from typing import Any
@@ -15,23 +14,11 @@ from torch.utils import _pytree as pytree
 from quantport.errors import QuantportError
 from quantport.export_speed import quick_tracing
 from quantport.quantization.assignments import Place, assigned_buffers, write_in_place
+from quantport.quantization.calling import Arguments, Signature
 from quantport.quantization.exported import EVAL_FIRST, slots_of
-from quantport.samples import Inputs, Item, as_tensor
+from quantport.samples import Item
 
 _MOST_GUESSES = 32
-
-
-def parameters_of(model: nn.Module) -> tuple[list[str], int]:
-    """The names of the positional parameters of `forward`, and how many have no default."""
-    names: list[str] = []
-    required = 0
-    for parameter in inspect.signature(model.forward).parameters.values():
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            names += [f"{parameter.name}_{index}" for index in range(_MOST_GUESSES)]
-        elif parameter.kind <= parameter.POSITIONAL_OR_KEYWORD:
-            names.append(parameter.name)
-            required += parameter.default is parameter.empty
-    return names, max(required, 1)
 
 
 def export(model: nn.Module, first: Item) -> ExportedProgram:
@@ -48,7 +35,7 @@ def export(model: nn.Module, first: Item) -> ExportedProgram:
             if free and _same(_run(program.module(check_guards=False), example), expected):
                 return program
     try:
-        return _export(model, example, [None] * len(example), assigned)
+        return _export(model, example, [None] * len(example.tensors), assigned)
     except Exception as error:
         raise QuantportError(
             f"torch.export cannot capture {type(model).__name__}: {_first_line(error)}; "
@@ -56,7 +43,7 @@ def export(model: nn.Module, first: Item) -> ExportedProgram:
         ) from error
 
 
-def _require_eval(model: nn.Module, example: Inputs, expected: Any) -> None:
+def _require_eval(model: nn.Module, example: Arguments, expected: Any) -> None:
     training = [(name, each) for name, each in model.named_modules() if each.training]
     if not training:
         return
@@ -68,7 +55,7 @@ def _require_eval(model: nn.Module, example: Inputs, expected: Any) -> None:
     raise QuantportError(f"{next(culprits, 'the model')} is in training mode, {EVAL_FIRST}")
 
 
-def _require_state_in_buffers(model: nn.Module, example: Inputs, expected: Any) -> None:
+def _require_state_in_buffers(model: nn.Module, example: Arguments, expected: Any) -> None:
     """Exporting would silently freeze any other state."""
     twin = _copy(model)
     _run(twin, example)
@@ -79,48 +66,29 @@ def _require_state_in_buffers(model: nn.Module, example: Inputs, expected: Any) 
         )
 
 
-def _example(model: nn.Module, first: Item) -> tuple[Inputs, Any]:
+def _example(model: nn.Module, first: Item) -> tuple[Arguments, Any]:
     """The first reading of the item that the model accepts, and what the model returns for it."""
     errors = []
-    for example in _readings(model, first):
+    for example in Signature.of(model).readings(first):
         try:
             return example, _run(_copy(model), example)
         except Exception as error:
             errors.append(error)
-    shapes = ", ".join(
-        f"{x.dtype} of shape {tuple(x.shape)}" for x in first.values if hasattr(x, "shape")
-    )
+    arrays = [x for x in pytree.tree_leaves(first.values) if hasattr(x, "shape")]
+    shapes = ", ".join(f"{x.dtype} of shape {tuple(x.shape)}" for x in arrays)
     raise QuantportError(
         f"the model does not accept {first.origin} ({shapes}): {_first_line(errors[0])}; "
         "give samples that a float32 model on the CPU can be called with"
     ) from errors[0]
 
 
-def _readings(model: nn.Module, first: Item) -> Iterator[Inputs]:
-    """With and without optional inputs, which may be labels; with and without a batch axis."""
-    names, required = parameters_of(model)
-    inputs = [as_tensor(value, first.origin) for value in first.values[:required]]
-    with suppress(QuantportError):
-        for value in first.values[required : len(names)]:
-            inputs.append(as_tensor(value, first.origin))
-    if not inputs[0].numel():
-        raise QuantportError(f"{first.origin} is empty; give at least one sample")
-    for count in range(len(inputs), required - 1, -1):
-        given = tuple(inputs[:count])
-        if first.stacked and all(x.ndim and len(x) for x in given):
-            yield tuple(x[:1] for x in given)
-            yield tuple(x[0] for x in given)
-        yield given
-        yield tuple(x[None] for x in given)
-
-
-def _batch_axes(model: nn.Module, example: Inputs) -> Sequence[int | None] | None:
+def _batch_axes(model: nn.Module, example: Arguments) -> Sequence[int | None] | None:
     """For each input, the axis along which the model accepts more samples."""
-    if not example[0].ndim:
+    first, *others = example.tensors
+    if not first.ndim:
         return None
     choices = [
-        [*(axis for axis, size in enumerate(x.shape) if size == len(example[0])), None]
-        for x in example[1:]
+        [*(axis for axis, size in enumerate(x.shape) if size == len(first)), None] for x in others
     ]
     for axes in islice(product([0], *choices), _MOST_GUESSES):
         with suppress(Exception):
@@ -129,23 +97,23 @@ def _batch_axes(model: nn.Module, example: Inputs) -> Sequence[int | None] | Non
     return None
 
 
-def _doubled(example: Inputs, axes: Sequence[int | None]) -> Inputs:
-    pairs = zip(example, axes, strict=True)
-    return tuple(x if axis is None else torch.cat([x, x], axis) for x, axis in pairs)
+def _doubled(example: Arguments, axes: Sequence[int | None]) -> Arguments:
+    each = iter(axes)
+    return example.map(lambda x: x if (axis := next(each)) is None else torch.cat([x, x], axis))
 
 
 def _export(
-    model: nn.Module, example: Inputs, axes: Sequence[int | None], assigned: list[Place]
+    model: nn.Module, example: Arguments, axes: Sequence[int | None], assigned: list[Place]
 ) -> ExportedProgram:
     twin = _copy(model)
     write_in_place(twin, assigned)
-    example = tuple(x.clone() for x in example)
+    example = example.clone()
     shapes: Any = torch.export.ShapesCollection()
-    for x, axis in zip(example, axes, strict=True):
+    for x, axis in zip(example.tensors, axes, strict=True):
         if axis is not None:
             shapes[x] = {axis: Dim.AUTO}
     with torch.no_grad(), quick_tracing():
-        return torch.export.export(twin, example, dynamic_shapes=shapes)
+        return torch.export.export(twin, *example, dynamic_shapes=shapes)
 
 
 def _copy(model: Any, training: bool = False) -> Any:
@@ -161,11 +129,11 @@ def _copy(model: Any, training: bool = False) -> Any:
     return twin
 
 
-def _run(model: nn.Module, inputs: Inputs) -> Any:
+def _run(model: nn.Module, inputs: Arguments) -> Any:
     """Calls the model, and leaves its buffers, the inputs and the random generator as they were."""
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        return torch.func.functional_call(model, buffers, tuple(x.clone() for x in inputs))
+        return torch.func.functional_call(model, buffers, *inputs.clone())
 
 
 def _same(actual: Any, expected: Any) -> bool:

@@ -6,6 +6,7 @@ from string import ascii_letters
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from quantport.quantization.graphs import (
     Writer,
@@ -52,7 +53,8 @@ def _attention(write: Writer, node: Node, varying: Container[Node]) -> Node:
         scores = write(aten.masked_fill.Scalar, scores, hidden, -math.inf)
     elif mask:
         scores = write(aten.add.Tensor, scores, mask)
-    weights = write(aten.softmax.int, scores, -1)
+    # A mask that comes at run time may hide a whole row, which then gets no weight, not NaN.
+    weights = write(aten._safe_softmax.default if mask in varying else aten.softmax.int, scores, -1)
     if rate := argument(node, "dropout_p"):
         weights = write(aten.dropout.default, weights, rate, True)
     return write(aten.matmul.default, weights, value)
@@ -73,6 +75,9 @@ def _einsum(write: Writer, node: Node, varying: Container[Node]) -> Node | None:
     shared = [axis for axis in left if axis not in result]
     if set(shared) != set(right) - set(result):
         return None
+    sizes = [dict(zip(term, x.meta["val"].shape, strict=True)) for x, term in pairs]
+    if not all(statically_known_true(sizes[0][axis] == sizes[1][axis]) for axis in shared):
+        return None  # one side broadcasts along the sum
 
     def as_matrices(x: Node, term: str, first: list[str], second: list[str]) -> Node:
         x = write(aten.permute.default, x, [term.index(axis) for axis in batch + first + second])

@@ -7,6 +7,7 @@ from quantport.quantization import operators
 from quantport.quantization.graphs import first_operand, is_float, operator_name, stored
 
 _MASKING_VALUE = -1e4  # the mildest that is in common use
+FAR_BELOW = -1e6  # a fill under this is no data, wherever it goes
 _CARRIERS = (
     operators.SELECTING
     | operators.JOINING
@@ -14,6 +15,18 @@ _CARRIERS = (
     | operators.ARITHMETIC
     | operators.MASK_MAKING
 )
+
+
+def filled_nodes(graph: Graph) -> set[Node]:
+    """The nodes that hold a huge negative fill among their values, such as masked logits."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        name = operator_name(node)
+        fills = name in operators.MASK_MAKING and _least_number(node) <= FAR_BELOW
+        carries = name in _CARRIERS or name in ("log_softmax", "_log_softmax")
+        if fills or (carries and not found.isdisjoint(node.all_input_nodes)):
+            found.add(node)
+    return found
 
 
 def masked_nodes(graph: Graph) -> set[Node]:
@@ -28,8 +41,7 @@ def masked_nodes(graph: Graph) -> set[Node]:
             if isinstance(value, Tensor) and (value <= _MASKING_VALUE).any():
                 carrying.add(node)
         elif operator_name(node) in _CARRIERS:
-            numbers = [x for x in node.args if isinstance(x, int | float)]
-            masks = is_float(node) and min(numbers, default=0) <= _MASKING_VALUE
+            masks = is_float(node) and _least_number(node) <= _MASKING_VALUE
             if masks or not carrying.isdisjoint(node.all_input_nodes):
                 carrying.add(node)
     found = set()
@@ -39,3 +51,7 @@ def masked_nodes(graph: Graph) -> set[Node]:
             found.add(node)
             todo += node.all_input_nodes
     return found
+
+
+def _least_number(node: Node) -> float:
+    return min((x for x in node.args if isinstance(x, int | float)), default=0)

@@ -44,6 +44,7 @@ class ActivationObserver(Observer):
     def __init__(self, grid: Grid, layer: str, decay: float = 0.0) -> None:
         super().__init__(grid, layer)
         self.decay = decay
+        self.floor = -math.inf  # what lies this low is a mask
         self.register_buffer("extremes", torch.tensor([math.inf, -math.inf]))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -52,8 +53,8 @@ class ActivationObserver(Observer):
             low, high = map(float, values.aminmax())
             if math.isnan(low):
                 raise self._not_finite()
-            if math.isinf(low) or math.isinf(high):  # a mask, which no range could hold
-                values = values.nan_to_num(posinf=0, neginf=0)
+            if low <= self.floor or math.isinf(high):  # a mask, which no range could hold
+                values = values.where((values > self.floor) & values.isfinite(), 0)
                 low, high = map(float, values.aminmax())
             self._record(values, low, high)
         return x

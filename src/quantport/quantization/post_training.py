@@ -14,6 +14,7 @@ from quantport.errors import QuantportError
 from quantport.limits import check_model
 from quantport.origins import remember_origin
 from quantport.quantization import capture
+from quantport.quantization.calling import Signature
 from quantport.quantization.exported import float_module, slots_of
 from quantport.quantization.graphs import first_operand, stored
 from quantport.quantization.observers import ActivationObserver
@@ -49,7 +50,7 @@ def quantize(
         items = samples.items(calibration, [slot.name for slot in slots_of(model)], _WHAT)
     elif isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule):
         check_model(model)
-        names, required = capture.parameters_of(model)
+        names, required, _ = Signature.of(model)
         rest = samples.items(calibration, names, _WHAT, required)
         first = next(rest)
         program, items = capture.export(model, first), chain([first], rest)

@@ -8,6 +8,7 @@ from quantport.nodes import layer_name
 from quantport.quantization import operators, ranges, recurrent
 from quantport.quantization.dynamic import GroupObserver, TokenObserver, fitting_group_size
 from quantport.quantization.graphs import argument, first_operand, is_float, operator_name
+from quantport.quantization.masks import FAR_BELOW, filled_nodes
 from quantport.quantization.observers import (
     ActivationObserver,
     BiasObserver,
@@ -45,7 +46,7 @@ class Sites:
             if settings.scheme.activations or group in self._grids:
                 self._grids[group] = MEMORY
         self._results = {placement.group(node) for node in graph.output_node().all_input_nodes}
-        self._activations: dict[Node, Observer] = {}
+        self._activations: dict[Node, ActivationObserver] = {}
         self._tokens: dict[Node, Observer] = {}
         self._weights: dict[tuple[Node, Grid, int], WeightObserver] = {}
         for node, operands in placement.operands.items():
@@ -54,6 +55,8 @@ class Sites:
             self._add_constants(node, operands)
             if operands and placement.is_rounded(node):
                 self._add(node, node)
+        for group in self._activations.keys() & map(placement.group, filled_nodes(graph)):
+            self._activations[group].floor = FAR_BELOW
 
     def _add(self, site: Site, tensor: Node) -> None:
         if observer := self._activation(tensor):

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
-from quantport.nodes import arguments, layer_name
+from quantport.nodes import arguments, layer_name, written_state
 from quantport.ops.canonical import CANONICAL, DEQUANTIZERS
 from quantport.quantization import operators
 from quantport.quantization.graphs import first_operand, operator_name
@@ -119,7 +119,7 @@ def layers_of(program: ExportedProgram) -> list[Layer]:
 def varying_nodes(program: ExportedProgram) -> dict[fx.Node, None]:
     """Those whose values depend on the inputs or the state, in order."""
     signature = program.graph_signature
-    changing = {None, *signature.buffers_to_mutate.values()}
+    changing = {None, *written_state(program).values()}
     sources = {spec.arg.name for spec in signature.input_specs if spec.target in changing}
     found: dict[fx.Node, None] = {}
     for node in program.graph.nodes:

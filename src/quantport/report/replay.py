@@ -8,6 +8,8 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, InputSpec, OutputKind
 
+from quantport.nodes import written_state
+
 Calls = Sequence[Sequence[Tensor]]  # the inputs, or the outputs, of each call in turn
 
 
@@ -19,8 +21,9 @@ class Replay(fx.Interpreter):
         self.extra_traceback = False
         self.signature = program.graph_signature
         self.stored = dict(tensors or {**program.state_dict, **program.constants})
+        written = written_state(program).values()
         for spec in self.signature.input_specs:
-            if spec.target and spec.kind != InputKind.PARAMETER:
+            if spec.target and (spec.kind != InputKind.PARAMETER or spec.target in written):
                 self.stored[spec.target] = self.stored[spec.target].clone()
 
     @torch.no_grad()
@@ -40,6 +43,6 @@ class Replay(fx.Interpreter):
         for spec, result in zip(self.signature.output_specs, results, strict=True):
             if spec.kind == OutputKind.USER_OUTPUT:
                 outputs.append(result.clone())
-            elif spec.kind == OutputKind.BUFFER_MUTATION and spec.target is not None:
+            elif spec.target is not None and spec.target in self.stored:
                 self.stored[spec.target] = result.detach()
         return outputs

@@ -66,6 +66,12 @@ def subtract_from(b: Builder, x: Operand, y: Operand, alpha: float) -> Value:
     return add(b, y, x, -alpha)
 
 
+@rule(aten.lerp.Scalar)
+def blend(b: Builder, x: Value, y: Value, weight: float) -> Value:
+    kept = multiply(b, x, 1 - weight)
+    return add(b, kept, y, weight)
+
+
 def _is_gate(x: Value) -> TypeGuard[Curve]:
     """Between -1 and 1, sixteen bits lose nothing that the product's grid could show."""
     return isinstance(x, Curve) and bool(x.values.float().abs().max() <= 1)

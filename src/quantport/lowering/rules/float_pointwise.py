@@ -30,6 +30,10 @@ def _hardsigmoid(x: ir.Expr) -> ir.Expr:
     return (x + 3).maximum(0).minimum(6) / 6
 
 
+def _softplus(x: ir.Expr, beta: float, threshold: float) -> ir.Expr:
+    return f.where(f.positive(x * beta - threshold), x, f.softplus(x * beta) / beta)
+
+
 def _differs(x: ir.Expr, y: Any) -> ir.Expr:
     return f.positive(magnitude(x - y))
 
@@ -66,7 +70,7 @@ FUNCTIONS: dict[Any, Callable[..., ir.Expr]] = {
     aten.sign.default: f.sign,
     aten.silu.default: lambda x: x * f.sigmoid(x),
     aten.sin.default: f.sin,
-    aten.softplus.default: lambda x, beta, _: f.softplus(x * beta) / beta,
+    aten.softplus.default: _softplus,
     aten.softshrink.default: lambda x, limit: x - x.maximum(-limit).minimum(limit),
     aten.sqrt.default: f.sqrt,
     aten.square.default: lambda x: x * x,

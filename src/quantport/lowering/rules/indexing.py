@@ -10,12 +10,11 @@ from torch.utils import _pytree as pytree
 
 from quantport import ir
 from quantport.lowering.builder import Builder
-from quantport.lowering.grid import Grid
+from quantport.lowering.grid import WHOLE, Grid
 from quantport.lowering.registry import rule
 from quantport.lowering.values import Constant, Deferred, Quantized, Value, moved
 
 aten = torch.ops.aten
-INDEX = Grid.spanning(*ir.limits(ir.INT32))
 
 
 def rearranged(b: Builder, x: ir.Tensor, origins: np.ndarray) -> ir.Tensor:
@@ -67,15 +66,17 @@ def fixed_pattern(b: Builder, x: Value, *options: Any) -> Value:
         isinstance(v, Value) and not isinstance(v, Constant) for v in pytree.tree_leaves(options)
     ):
         raise b.refusal("it has indices that are computed at run time", "Index along one axis")
-    positions = torch.arange(math.prod(x.shape), dtype=torch.float64).reshape(x.shape)
-    origins = b.call(positions, *pytree.tree_map_only(Constant, lambda c: c.data, options))
-    return moved(b, x, lambda tensor: rearranged(b, tensor, origins.long().numpy()))
+    plain = pytree.tree_map_only(Constant, lambda c: c.data, options)
+    # In float32, as a resize finds its neighbours in its input's precision. So in two parts.
+    parts = np.divmod(np.arange(math.prod(x.shape)).reshape(x.shape), 2**24)
+    high, low = (b.call(torch.tensor(part).float(), *plain).long().numpy() for part in parts)
+    return moved(b, x, lambda tensor: rearranged(b, tensor, np.asarray(high * 2**24 + low)))
 
 
 @rule(aten.index_select.default)
 def index_select(b: Builder, x: Value, axis: int, indices: Value) -> Value:
     def pick(tensor: ir.Tensor) -> ir.Tensor:
-        vector = b.reshape(indices.quantize(INDEX), (math.prod(indices.shape),))
+        vector = b.reshape(indices.quantize(WHOLE), (math.prod(indices.shape),))
         return b.add(ir.Gather(axis % tensor.rank), tensor, vector)
 
     picked = moved(b, x, lambda tensor: b.reshape(pick(tensor), b.shape))
@@ -101,11 +102,11 @@ def gather(b: Builder, x: Value, axis: int, indices: Value, *options: Any) -> Va
     starts = ir.Tensor.constant(np.ravel_multi_index(tuple(places), x.shape).astype(np.int32))
     flat = b.map(
         lambda i, start: i.maximum(0).minimum(size - 1) * stride + start,
-        indices.quantize(INDEX),
+        indices.quantize(WHOLE),
         starts,
     )
     vector = moved(b, x, lambda tensor: b.reshape(tensor, (tensor.size,)), (math.prod(x.shape),))
-    return index_select(b, vector, 0, Quantized(b, flat, INDEX))
+    return index_select(b, vector, 0, Quantized(b, flat, WHOLE))
 
 
 @rule(aten.embedding.default)

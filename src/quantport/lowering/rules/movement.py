@@ -9,13 +9,12 @@ import numpy as np
 import torch
 
 from quantport import ir
-from quantport.lowering import floats
 from quantport.lowering.builder import Builder
-from quantport.lowering.functions import magnitude
+from quantport.lowering.casts import cast
 from quantport.lowering.grid import Grid
 from quantport.lowering.registry import rule
-from quantport.lowering.rules.indexing import broadcast, fixed_pattern
-from quantport.lowering.values import Constant, Deferred, Floats, Quantized, Value, moved
+from quantport.lowering.rules.indexing import broadcast, fixed_pattern, gathered
+from quantport.lowering.values import Constant, Deferred, Quantized, Value, moved
 
 aten = torch.ops.aten
 
@@ -33,10 +32,7 @@ def identity(b: Builder, x: Value, *_: Any) -> Value:
 
 @rule(aten._to_copy.default)
 def convert(b: Builder, x: Value, *_: Any) -> Value:
-    before, after = (node.meta["val"].dtype for node in (b.node.all_input_nodes[0], b.node))
-    if after == torch.bool != before:
-        return Floats(b, b.map(lambda real: floats.positive(magnitude(real)), x.floats()))
-    return x if torch.can_cast(before, after) else Floats(b, b.map(floats.truncate, x.floats()))
+    return cast(b, x)
 
 
 @rule(
@@ -116,8 +112,11 @@ def slice_scatter(b: Builder, x: Value, part: Value, axis: int, *bounds: int | N
     """What `x[a:b] = part` becomes in a functional graph."""
     axis %= len(x.shape)
     written = range(x.shape[axis])[slice(*bounds)]
-    if written.step != 1:
-        raise b.refusal("it writes a slice with a step", "Build the result with torch.stack")
+    if written.step != 1 or not written:
+        picks = np.arange(x.shape[axis])
+        picks[slice(*bounds)] = x.shape[axis] + np.arange(len(written))
+        both = concatenate(b, [x, part], axis)
+        return moved(b, both, lambda tensor: gathered(b, tensor, axis, picks))
 
     def kept(start: int, stop: int) -> Value:
         shape = (*x.shape[:axis], stop - start, *x.shape[axis + 1 :])
@@ -135,7 +134,7 @@ def select_scatter(b: Builder, x: Value, part: Value, axis: int, index: int) -> 
 
 @rule(aten.copy.default)
 def copy(b: Builder, _: Value, x: Value, *options: Any) -> Value:
-    return moved(b, x, lambda tensor: broadcast(b, tensor, b.shape))
+    return moved(b, cast(b, x, -1), lambda tensor: broadcast(b, tensor, b.shape))
 
 
 @rule(aten.pad.default)

@@ -63,14 +63,14 @@ def _lower(b: Builder, kind: Any, call: Call[Value]) -> list[Value]:
 
     def output(target: Format) -> ir.Tensor:
         parts = [target.write(formats.hidden.read(b, sequence)) for sequence in sequences]
-        return b.transpose(_joined(b, parts, 2), order)
+        return b.transpose(b.concat(parts, 2), order)
 
     shape = (*call.input.shape[:2], call.directions * call.states[0].shape[2])
     values: list[Value] = [
         Deferred(shape, lambda grid: output(Format(grid=grid)), lambda: output(Format()))
     ]
     for position, initial in enumerate(call.states):
-        end = b.reshape(_joined(b, [state[position] for state in states], 0), initial.shape)
+        end = b.reshape(b.concat([state[position] for state in states], 0), initial.shape)
         values.append((formats.hidden, formats.memory)[position].read(b, end))
     return values
 
@@ -116,7 +116,7 @@ class _Network:
     ) -> list[State]:
         b, formats = self.b, self.formats
         equations = Step(b, formats.unprojected.bits, formats.memory.bits)
-        x, ends = source.read(b, _joined(b, rows, 1)), []
+        x, ends = source.read(b, b.concat(rows, 1)), []
         for layer, (hidden, *memory) in parts:
             sums = (
                 _linear(b, x, layer.input_weight, layer.input_bias),
@@ -139,7 +139,3 @@ def _linear(b: Builder, x: Value, weight: Constant, bias: Constant | None) -> Va
         return b.reshape(core(rows), (batch, weight.shape[0]))
 
     return weighted_sum(b, x, weight, bias, ir.Window(), 1, lambda w: w[:, None, None], apply)
-
-
-def _joined(b: Builder, parts: Sequence[ir.Tensor], axis: int) -> ir.Tensor:
-    return b.add(ir.Concat(axis), *parts) if len(parts) > 1 else parts[0]

@@ -10,9 +10,10 @@ import torch
 
 from quantport import ir
 from quantport.lowering.builder import Builder
-from quantport.lowering.grid import Grid
+from quantport.lowering.casts import cast
+from quantport.lowering.grid import WHOLE, Grid
 from quantport.lowering.registry import rule
-from quantport.lowering.rules.indexing import INDEX, gathered
+from quantport.lowering.rules.indexing import gathered
 from quantport.lowering.spatial import from_nhwc, to_nhwc
 from quantport.lowering.values import Deferred, Floats, Quantized, Value, moved, small_integers
 
@@ -33,7 +34,8 @@ def mean(b: Builder, x: Value, dims: Sequence[int] | torch.dtype | None, *_: Any
 
 @rule(aten.sum.dim_IntList, aten.sum.default)
 def total(b: Builder, x: Value, dims: Sequence[int] | torch.dtype | None, *_: Any) -> Value:
-    return scaled_sum(b, x, reduced_axes(x, dims if isinstance(dims, Sequence) else None), 1)
+    axes = reduced_axes(x, dims if isinstance(dims, Sequence) else None)
+    return scaled_sum(b, cast(b, x), axes, 1)
 
 
 def require_summable(b: Builder, x: Quantized, count: int) -> None:
@@ -66,6 +68,9 @@ def scaled_sum(b: Builder, x: Value, axes: list[int], factor: float) -> Value:
 @rule(aten.cumsum.default)
 def running_sum(b: Builder, x: Value, axis: int, _: Any) -> Value:
     """A pool as long as the axis, which starts before it."""
+    x = cast(b, x)
+    if not x.shape:
+        return x
     size, axis = x.shape[axis], axis % len(x.shape)
     window = ir.Window((1, size), padding=((0, 0), (size - 1, 0)))
 
@@ -93,8 +98,8 @@ def running_sum(b: Builder, x: Value, axis: int, _: Any) -> Value:
 @rule(aten.prod.default, aten.prod.dim_int)
 def product(b: Builder, x: Value, axis: int | torch.dtype | None, *_: Any) -> Value:
     """In float, since no integer holds the range of a long product. Halves multiply in turn."""
-    reals = x.floats()
-    if not isinstance(axis, int):
+    reals = cast(b, x).floats()
+    if not isinstance(axis, int) or not x.shape:
         reals, axis = b.reshape(reals, (reals.size,)), 0
     axis %= reals.rank
     while (size := reals.shape[axis]) > 1:
@@ -143,10 +148,10 @@ def position(b: Builder, x: Value, axis: int | None, *_: Any) -> Value:
         tensor = b.reshape(tensor, (tensor.size,)) if axis is None else tensor
         body = _reversed if _is_minimum(b) else lambda element: element
         indices = b.reshape(b.reduce("argmax", [axis or 0], body, tensor), b.shape)
-        return Quantized(b, indices, INDEX).quantize(grid)
+        return Quantized(b, indices, WHOLE).quantize(grid)
 
     # Deferred, so that `x.max(dim).values` alone asks nothing more of `x`.
-    return Deferred(b.shape, find, lambda: Quantized(b, find(INDEX), INDEX).floats())
+    return Deferred(b.shape, find, lambda: Quantized(b, find(WHOLE), WHOLE).floats())
 
 
 @rule(aten.max.dim, aten.min.dim)

@@ -1,6 +1,5 @@
 """Operators that choose, for each element, between tensors."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from quantport import ir
 from quantport.lowering.affine import Affine, Term
 from quantport.lowering.builder import Builder
 from quantport.lowering.functions import select
-from quantport.lowering.grid import Grid
+from quantport.lowering.grid import TRUTH
 from quantport.lowering.registry import rule
 from quantport.lowering.rules.arithmetic import add, multiply
 from quantport.lowering.values import (
@@ -24,24 +23,18 @@ from quantport.lowering.values import (
 )
 
 aten = torch.ops.aten
-TRUTH = Grid.spanning(0, 1)
 
 
-@dataclass(eq=False)
-class Choice(Value):
-    b: Builder
-    condition: Value
-    yes: Value
-    no: Value
+class Choice(Deferred):
+    """Its parts stay in view, so that a softmax can tell a mask."""
 
-    def __post_init__(self) -> None:
-        self.shape = self.b.shape
-
-    def quantize(self, grid: Grid) -> ir.Tensor:
-        return self._choose(self.yes.quantize(grid), self.no.quantize(grid))
-
-    def floats(self) -> ir.Tensor:
-        return self._choose(self.yes.floats(), self.no.floats())
+    def __init__(self, b: Builder, condition: Value, yes: Value, no: Value) -> None:
+        self.b, self.condition, self.yes, self.no = b, condition, yes, no
+        super().__init__(
+            b.shape,
+            lambda grid: self._choose(yes.quantize(grid), no.quantize(grid)),
+            lambda: self._choose(yes.floats(), no.floats()),
+        )
 
     def _choose(self, *options: ir.Tensor) -> ir.Tensor:
         truth = self.condition.quantize(TRUTH)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -11,15 +10,14 @@ import torch
 
 from quantport import ir
 from quantport.lowering import floats
-from quantport.lowering.affine import SUM_BITS, Affine, Term
+from quantport.lowering.affine import SUM_BITS
 from quantport.lowering.builder import Body, Builder
-from quantport.lowering.curve import MASKING
-from quantport.lowering.functions import LOG_BITS, bits_for, log2, reciprocal, select
+from quantport.lowering.functions import LOG_BITS, bits_for, log2, magnitude, reciprocal, select
 from quantport.lowering.grid import Grid
 from quantport.lowering.registry import rule
+from quantport.lowering.rules.masks import unmasked
 from quantport.lowering.rules.reduction import reduced_axes
-from quantport.lowering.rules.selection import TRUTH, Choice
-from quantport.lowering.values import Constant, Deferred, Floats, Quantized, Value, small_integers
+from quantport.lowering.values import Deferred, Floats, Quantized, Value, small_integers
 
 aten = torch.ops.aten
 
@@ -27,23 +25,30 @@ aten = torch.ops.aten
 @rule(aten.softmax.int, aten._softmax.default, aten._safe_softmax.default)
 def softmax(b: Builder, x: Value, axis: int, *_: Any) -> Value:
     def in_float() -> ir.Tensor:
-        reals, top, total = _float_rows(b, x, [axis])
-        return b.map(lambda real, top, total: floats.exp(real - top) / total, reals, top, total)
+        reals, tops, totals = _float_rows(b, x, [axis])
+        if b.node.target is aten._safe_softmax.default:
+            totals = b.map(_endless_if_blank, tops, totals)
+        shares = b.map(lambda real, top, total: floats.exp(real - top) / total, reals, tops, totals)
+        return b.reshape(shares, b.shape)
 
-    scores, masks = _unmasked(x)
-    if scores is None or scores.shape != b.shape:
+    scores, masks = unmasked(x, axis if axis < 0 else axis - len(x.shape))
+    if scores is None or scores.shape != b.shape or not b.shape:
         return Floats(b, in_float())
 
     def on_grid(grid: Grid) -> ir.Tensor:
-        rows = _Rows(b, scores, [axis], masks)
+        rows = _Rows(b, scores, [axis], [mask.kept for mask in masks])
         bits, rescale = rows.bits, grid.rescale(2**-30)
-        # Only a row that is masked whole sums to less than its largest entry.
+        # Only a row that is masked whole sums to less than its largest entry: to zero.
         shares = b.map(lambda total: reciprocal(total.maximum(2**bits), 30 + bits), rows.totals)
-        return b.map(
-            lambda share, *row: rows.power(*row).mul_shift(share, bits).rescale(rescale),
-            shares,
-            *rows.tensors,
-        )
+        levels = any(mask.levels for mask in masks)
+
+        def body(share: ir.Expr, total: ir.Expr, *row: ir.Expr) -> ir.Expr:
+            part = rows.power(*row).mul_shift(share, bits)
+            if levels:
+                part += (1 - total.minimum(1)) * (2**30 // b.shape[axis])
+            return part.rescale(rescale)
+
+        return b.map(body, shares, rows.totals, *rows.tensors)
 
     return Deferred(b.shape, on_grid, in_float)
 
@@ -66,7 +71,7 @@ def _with_log_sum(b: Builder, x: Value, axes: list[int], body: Body) -> Value:
         return b.reshape(b.map(body, reals, tops, b.map(floats.log, totals)), b.shape)
 
     scores = small_integers(x)
-    if scores is None:
+    if scores is None or not x.shape:
         return Floats(b, in_float())
 
     def on_grid(grid: Grid) -> ir.Tensor:
@@ -122,43 +127,10 @@ class _Rows:
         return table(high, 256 * self.grid.scale, self.bits).mul_shift(low, 30)
 
 
-def _unmasked(x: Value) -> tuple[Quantized | None, list[ir.Tensor]]:
-    """The quantized scores behind any attention masks, and for each a 1 where a score counts."""
-    if isinstance(x, Choice):
-        for scores, fill, bit in ((x.no, x.yes, _cleared), (x.yes, x.no, lambda bit: bit)):
-            if isinstance(fill, Constant) and fill.array.max() <= MASKING:
-                codes, masks = _unmasked(scores)
-                return codes, [*masks, x.b.map(bit, x.condition.quantize(TRUTH))]
-    if isinstance(x, Affine):
-        added = [term for term in x.terms if _is_mask(term)]
-        rest, kept = [term for term in x.terms if not _is_mask(term)], x.offset > MASKING
-        if (
-            len(rest) == 1
-            and rest[0].step.size == 1
-            and rest[0].step > 0
-            and not x.offset[kept].any()
-        ):
-            source = rest[0].source
-            masks = [
-                x.b.map(lambda code: (code.cast(ir.INT32) + 1).cast(ir.INT8), term.source.tensor)
-                for term in added
-            ]
-            masks += [ir.Tensor.constant(kept.astype(np.int8))] if kept.size > 1 else []
-            return Quantized(
-                x.b, source.tensor, replace(source.grid, scale=rest[0].step.item())
-            ), masks
-    return small_integers(x), []
-
-
-def _is_mask(term: Term) -> bool:
-    grid = term.source.grid
-    return (grid.low, grid.high, grid.zero_point) == (-1, 0, 0) and bool(
-        np.all(-term.step <= MASKING)
-    )
-
-
-def _cleared(bit: ir.Expr) -> ir.Expr:
-    return (1 - bit.cast(ir.INT32)).cast(bit.dtype)
+def _endless_if_blank(top: ir.Expr, total: ir.Expr) -> ir.Expr:
+    """Attention gives no weight at all in a row of nothing but minus infinity."""
+    gap = top.bitcast().minimum(0) - floats.constant(-math.inf).bitcast()
+    return select(magnitude(gap).minimum(1), total, floats.constant(math.inf))
 
 
 def _float_rows(b: Builder, x: Value, axes: list[int]) -> tuple[ir.Tensor, ir.Tensor, ir.Tensor]:

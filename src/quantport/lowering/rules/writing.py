@@ -9,9 +9,11 @@ import torch
 from quantport import ir
 from quantport.lowering.builder import Builder
 from quantport.lowering.functions import magnitude
+from quantport.lowering.grid import WHOLE
 from quantport.lowering.registry import rule
-from quantport.lowering.rules.indexing import INDEX, rearranged
-from quantport.lowering.values import Constant, Deferred, Value
+from quantport.lowering.rules.indexing import rearranged
+from quantport.lowering.rules.selection import where
+from quantport.lowering.values import Constant, Deferred, Value, moved
 
 aten = torch.ops.aten
 
@@ -28,9 +30,12 @@ def index_put(
     """The new rows are appended, and each position picks its own row or the last written to it."""
     (axis, chosen), *others = [(axis, item) for axis, item in enumerate(indices) if item]
     index_type = b.node.args[1][axis].meta["val"].dtype  # type: ignore[index, union-attr]
+    if index_type == torch.bool and not (others or accumulate or new.shape):
+        shape = chosen.shape + (1,) * (len(x.shape) - axis - len(chosen.shape))
+        return where(b, moved(b, chosen, lambda mask: b.reshape(mask, shape), shape), new, x)
     if others or accumulate or index_type not in (torch.int32, torch.int64):
         raise b.refusal(
-            "it writes through a mask, along several axes or by adding",
+            "it writes several values through a mask, along several axes or by adding",
             "Assign by integer indices along one axis, or use torch.where",
         )
     size, count = x.shape[axis], int(np.prod(chosen.shape))
@@ -45,7 +50,7 @@ def index_put(
 
     positions = ir.Tensor.constant(np.arange(size, dtype=np.int32)[:, None])
     rows = ir.Tensor.constant(np.arange(size, size + count, dtype=np.int32))
-    targets = b.reshape(chosen.quantize(INDEX), (count,))
+    targets = b.reshape(chosen.quantize(WHOLE), (count,))
     sources = b.reshape(b.reduce("max", [1], source, positions, targets, rows), (size,))
 
     def written(old: ir.Tensor, added: ir.Tensor) -> ir.Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from quantport.errors import QuantportError
+from quantport.nodes import written_state
 from quantport.origins import Snapshot
 from quantport.report.accuracy.attribution import CAUSES, Unrounded
 from quantport.report.accuracy.counterparts import Counterparts
@@ -86,7 +87,7 @@ class _Rounded(Replay):
 def _in_state_of(program: ExportedProgram, origin: Snapshot) -> Snapshot:
     """The quantized model may have run between being quantized and being compiled."""
     stored, tensors = {**program.state_dict, **program.constants}, dict(origin.tensors)
-    for name in tensors.keys() & program.graph_signature.buffers_to_mutate.values():
+    for name in tensors.keys() & written_state(program).values():
         if (tensors[name].shape, tensors[name].dtype) == (stored[name].shape, stored[name].dtype):
             tensors[name] = stored[name]
     return Snapshot(origin.program, tensors)

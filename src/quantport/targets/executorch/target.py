@@ -8,6 +8,7 @@ import numpy as np
 from torch import SymInt
 
 from quantport.errors import QuantportError
+from quantport.nodes import written_state
 from quantport.ops import register_ops
 from quantport.targets.executorch.kernels import fit_to_kernels
 from quantport.targets.executorch.runtime import Method, RuntimeFailure, worker
@@ -22,7 +23,7 @@ class ExecuTorchBuild(ExportedBuild):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         program = request.program.exported
-        self.is_stateful = bool(program.graph_signature.buffers_to_mutate)
+        self.is_stateful = bool(written_state(program))
         self.bounds = self._bounds()
         worker()  # starts while we export
         with explained(TARGET):

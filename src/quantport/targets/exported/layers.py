@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils import _pytree as pytree
 
-from quantport.nodes import arguments, layer_name
+from quantport.nodes import arguments, layer_name, written_state
 from quantport.quantization import operators
 from quantport.quantization.graphs import argument, operator_name
 from quantport.targets.interface import LayerCost
@@ -32,7 +32,7 @@ def float_layers(program: ExportedProgram) -> list[str]:
     Pointwise arithmetic and data movement may share a pair with the layer beside them.
     """
     signature = program.graph_signature
-    changing = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
+    changing = written_state(program).values()
     varying: set[Node] = set()
     sources = {spec.arg.name for spec in signature.input_specs if spec.target in changing}
     exact: dict[Node, bool] = {}  # holds integers, or codes that were only dequantized and moved
