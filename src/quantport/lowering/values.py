@@ -112,7 +112,7 @@ class Deferred(Value):
         return self._written[None]
 
     def computed_floats(self) -> ir.Tensor | None:
-        return self._in_float() if self._in_float.cache_info().currsize else None
+        return self._written.get(None)
 
 
 class Encoding(NamedTuple):

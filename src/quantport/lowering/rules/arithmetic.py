@@ -51,9 +51,8 @@ def add(b: Builder, x: Operand, y: Operand, alpha: float = 1) -> Value:
     left, right = _affine(b, x), _affine(b, y)
     if left and right:
         return left.plus(b, right.scaled(b, np.array(alpha)))
-    return _in_float(
-        b, {1: operator.add, -1: operator.sub}.get(alpha, lambda p, q: p + q * alpha), x, y
-    )
+    plain: dict[float, Callable[..., ir.Expr]] = {1: operator.add, -1: operator.sub}
+    return _in_float(b, plain.get(alpha, lambda p, q: p + q * alpha), x, y)
 
 
 @rule(aten.sub.Tensor, aten.sub.Scalar)
