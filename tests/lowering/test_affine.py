@@ -28,3 +28,16 @@ def test_sums_round_as_the_exact_sum_does_but_near_a_half(dtype):
         exact = ((x.double() * p + y.double() * q) / step).clamp(limits.min, limits.max)
         slack = 1 / 8 if step > 0.01 or dtype == torch.int8 else 1
         assert ((actual / step).round() - exact).abs().max() <= 0.5 + slack
+
+
+class Residual(torch.nn.Module):
+    def forward(self, x, y):
+        return (x + y).relu()
+
+
+@pytest.mark.parametrize("scheme", ["a8w8", "a16w8"])
+def test_a_sum_whose_relu_never_fired_stays_in_integers(scheme):
+    x, y = -torch.rand(8, 50) - 1, -torch.rand(8, 50) * 3
+    quantized = qp.quantize(Residual().eval(), [(x, y)], scheme)
+    artifact = qp.compile(quantized, (x, y), target="reference", integer_only=True)
+    assert torch.equal(artifact(x, y), quantized(x, y))

@@ -119,7 +119,8 @@ def test_code_does_not_grow_with_the_sequence_and_only_the_input_takes_memory(tm
         artifact = assert_faithful(model, noise((1, steps, 2)), target="c")
         assert len(loops(artifact)) == 1
         artifact.save(tmp_path)
-        lines.append((tmp_path / "model.c").read_text().count("\n"))
+        code, _ = (tmp_path / "model.c").read_text().split("#ifdef MODEL_SELF_TEST")
+        lines.append(code.count("\n"))
         memory.append(artifact.report().ram)
     assert lines[1] <= lines[0] + 4
     assert memory[1] - memory[0] == 200 * 2

@@ -55,11 +55,7 @@ class Affine(Value):
         offset = np.clip(self.offset, -limit, limit)
         steps = max(1.0, (reach + np.abs(offset).max()) / grid.scale)
         unit = grid.scale / 2 ** (SUM_BITS - math.ceil(math.log2(steps)))
-        # Rounding a byte's factor costs up to 128 units, and rounding any other term one.
-        if (
-            sum(128 if t.source.grid.dtype == ir.INT8 else 1 for t in self.terms) * unit
-            > grid.scale
-        ):
+        if _is_too_coarse(unit, self.terms, grid):
             return Floats(self.b, self.floats()).quantize(grid)
 
         # Starting with a positive term spares a negation.
@@ -84,6 +80,17 @@ class Affine(Value):
             steps = term.source.grid.steps(operands.read(term.source.tensor))
             total += steps.cast(ir.FLOAT32) * operands.constant(term.step, ir.FLOAT32)
         return self.b.reshape(operands.map(self.b, total), self.shape)
+
+
+def _is_too_coarse(unit: float, terms: list[Term], grid: Grid) -> bool:
+    """Whether a huge term, such as a mask, leaves too few bits for the others.
+
+    A fine grid alone, as after a ReLU that never fired, does not: the terms are no finer for it.
+    """
+    # Rounding a byte's factor costs up to 128 units, and rounding any other term one.
+    error = unit * sum(128 if term.source.grid.dtype == ir.INT8 else 1 for term in terms)
+    finest = min(np.abs(term.step).min(initial=np.inf, where=term.step != 0) for term in terms)
+    return bool(error > max(grid.scale, finest / 16))
 
 
 def _paired(terms: list[Term], unit: float, grid: Grid) -> tuple[float, list[np.ndarray]] | None:
