@@ -165,6 +165,15 @@ def test_the_c_arrays_hold_what_the_delegate_holds(artifact, saved, tmp_path):
     assert "int8_t[1][8][8][3]" in header
 
 
+def test_a_macro_names_the_section_of_both_arrays(saved, tmp_path):
+    command = ["gcc", "-c", '-DNET_WEIGHTS_SECTION=".npu"', saved / "net.c"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    symbols = subprocess.check_output(
+        ["objdump", "-t", "-j", ".npu", tmp_path / "net.o"], text=True
+    )
+    assert "net_commands" in symbols and "net_weights" in symbols
+
+
 def test_saving_again_gives_the_same_bytes(program, saved, tmp_path):
     paths = qp.compile(program, target=U55, name="net").save(tmp_path)
     assert {path.suffix for path in paths} == {
