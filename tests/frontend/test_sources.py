@@ -108,9 +108,18 @@ def test_unreadable_files(saved, tmp_path):
     for name, data in contents.items():
         (tmp_path / name).write_bytes(data)
     torch.save(network().state_dict(), tmp_path / "weights")
-    for name in (*contents, "weights", "missing"):
-        with pytest.raises(qp.QuantportError, match=name):
+    causes = dict.fromkeys(contents, "truncated or of another format")
+    for name, cause in (causes | {"weights": "no exported program", "missing": "No such"}).items():
+        with pytest.raises(qp.QuantportError, match=f"{name}.*{cause}"):
             qp.compile(tmp_path / name, target="reference")
+
+
+def test_a_flipped_bit_in_a_file_s_weights_is_found(saved, tmp_path):
+    data = bytearray(saved[2].read_bytes())
+    data[data.index(max(saved[1].state_dict.values(), key=torch.numel).numpy().tobytes())] ^= 1
+    (tmp_path / "m.pt2").write_bytes(data)
+    with pytest.raises(qp.QuantportError, match=r"weight.* is damaged"):
+        qp.compile(tmp_path / "m.pt2", target="reference")
 
 
 class Touch:

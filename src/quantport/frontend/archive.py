@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import re
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,6 +24,7 @@ def load(path: str | os.PathLike[str]) -> ExportedProgram:
     except OSError as error:
         raise QuantportError(f"cannot read {path}: {error.strerror}. Check the path.") from None
     try:
+        _refuse_damage(contents)
         with PT2ArchiveReader(io.BytesIO(contents)) as archive:
             _refuse_code(archive)
             load_operators(_operators(archive))
@@ -40,6 +42,17 @@ def load(path: str | os.PathLike[str]) -> ExportedProgram:
             f"{path} is not a readable .pt2 file ({cause}). Write it with "
             "torch.export.save(torch.export.export(model, inputs), path)."
         ) from error
+
+
+def _refuse_damage(contents: bytes) -> None:
+    """PyTorch's reader ignores the checksums, and would load changed weights without a word."""
+    if not zipfile.is_zipfile(io.BytesIO(contents)):
+        raise ValueError("it is truncated or of another format")
+    with zipfile.ZipFile(io.BytesIO(contents)) as archive:
+        if damaged := archive.testzip():
+            raise ValueError(f"its part {damaged!r} is damaged")
+        if not any(name.endswith(constants.ARCHIVE_FORMAT_PATH) for name in archive.namelist()):
+            raise ValueError("it holds no exported program")
 
 
 def _refuse_code(archive: PT2ArchiveReader) -> None:
