@@ -38,6 +38,12 @@ def test_forms_in_memory(samples):
     assert torch.equal(gathered(samples)[0], DATA)
 
 
+def test_sparse_tensors_are_read_and_those_without_values_refused():
+    assert torch.equal(gathered(DATA.to_sparse())[0], gathered(DATA)[0])
+    with pytest.raises(QuantportError, match="meta device"):
+        gathered(DATA.to("meta"))
+
+
 def test_regrouping_fills_the_last_batch():
     (rows,) = gathered(DATA.split(2), (torch.zeros(3, 2, 3),))
     assert torch.equal(rows, DATA[[0, 1, 2, 3, 4, 3]])

@@ -122,7 +122,9 @@ def batches(source: Iterable[Item], slots: Sequence[Slot], limit: int = 32) -> I
 def as_tensor(value: Any, origin: str) -> Tensor:
     """`value` on the CPU, as float32 if it is a float of any width."""
     if isinstance(value, Tensor):
-        value = value.detach().cpu()
+        if value.is_meta:
+            raise QuantportError(f"{origin} is on the meta device; give tensors that hold values")
+        value = value.detach().cpu().to_dense()
         return value.float() if value.is_floating_point() else value
     if isinstance(value, np.ndarray | np.generic | int | float):
         array = np.asarray(value)

@@ -1,5 +1,6 @@
 """`compile` takes graphs from other quantizers, programs and files, and refuses bad ones."""
 
+import logging
 import zipfile
 
 import pytest
@@ -101,6 +102,22 @@ def test_module_program_and_file_compile_alike(saved):
     for source in (program, path, str(path)):
         assert torch.equal(qp.compile(source, target="reference")(x), expected)
     assert torch.equal(qp.compile(path, (x[:1],), target="reference")(x[:1]), expected[:1])
+
+
+def test_an_example_may_be_an_array_or_float64(saved):
+    quantized, _, _, x = saved
+    expected = qp.compile(quantized, (x,), target="reference")(x)
+    for example in (x.double(), x.double().numpy()):
+        assert torch.equal(qp.compile(quantized, (example,), target="reference")(x), expected)
+
+
+def test_a_misshapen_example_logs_no_traceback(caplog, monkeypatch):
+    monkeypatch.setattr(
+        logging.getLogger("torch._subclasses.fake_tensor"), "handlers", [caplog.handler]
+    )
+    with pytest.raises(qp.QuantportError, match="cannot trace"):
+        qp.compile(nn.Linear(4, 2), (torch.ones(1, 3),), target="reference")
+    assert not caplog.records
 
 
 def test_unreadable_files(saved, tmp_path):

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
@@ -18,6 +19,8 @@ from quantport.frontend.dialects import in_canonical_operators, is_canonical
 from quantport.limits import check_model
 from quantport.nodes import written_state
 from quantport.ops import NAMESPACES, register_kernels
+from quantport.quiet import quiet_libraries
+from quantport.samples import as_tensor
 
 Source = nn.Module | ExportedProgram | str | os.PathLike[str]
 
@@ -70,6 +73,7 @@ def is_quantized(program: ExportedProgram) -> bool:
 def capture(source: Source, example_inputs: Any = None, dynamic_shapes: Any = None) -> Program:
     module, args, kwargs = _open(source, example_inputs)
     check_model(module)
+    args, kwargs = pytree.tree_map(_example, (args, kwargs))
     examples = pytree.tree_leaves((args, kwargs))
     if not examples or not all(isinstance(example, Tensor) for example in examples):
         found = ", ".join(type(example).__name__ for example in examples) or "nothing"
@@ -79,7 +83,7 @@ def capture(source: Source, example_inputs: Any = None, dynamic_shapes: Any = No
         )
     args, kwargs = pytree.tree_map(lambda x: x.detach().contiguous().clone(), (args, kwargs))
     register_kernels()
-    with quick_tracing():
+    with quick_tracing(), quiet_libraries():  # a failed trace logs its traceback
         try:
             original = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
             exported = original.run_decompositions({})
@@ -91,7 +95,7 @@ def capture(source: Source, example_inputs: Any = None, dynamic_shapes: Any = No
             raise
         except Exception as error:  # tracing runs the user's code, which may raise anything
             shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in examples)
-            cause = str(error).strip().partition("\n")[0]
+            cause = str(error).strip().partition("\n")[0].removesuffix(".")
             raise QuantportError(
                 f"torch.export cannot trace the model on inputs {shapes}: {cause}. Check that the "
                 "example inputs are what the model takes, and that it has no data-dependent branch."
@@ -100,6 +104,13 @@ def capture(source: Source, example_inputs: Any = None, dynamic_shapes: Any = No
         raise QuantportError("the model returns something that is no tensor. Return tensors only.")
     _detach_state(original, exported)
     return Program(original, exported, tuple(examples))
+
+
+def _example(value: Any) -> Any:
+    """Arrays and float64 are taken here as they are in calibration data."""
+    if isinstance(value, np.ndarray):
+        return as_tensor(value, "an example input")
+    return value.float() if isinstance(value, Tensor) and value.dtype == torch.float64 else value
 
 
 def _detach_state(original: ExportedProgram, exported: ExportedProgram) -> None:

@@ -73,7 +73,8 @@ def _require_float_inference(program: ExportedProgram) -> None:
             raise QuantportError("the model is already quantized; compile it as it is")
         used = node.op == "placeholder" and node.users
         if used and is_float(node) and node.meta["val"].dtype != torch.float32:
-            raise QuantportError(f"'{node.name}' is not float32; call model.float() first")
+            path = program.graph_signature.inputs_to_parameters.get(node.name, node.name)
+            raise QuantportError(f"'{path}' is not float32; call model.float() first")
         rate = argument(node, "p") or argument(node, "dropout")
         drops = (argument(node, "train") and rate) or argument(node, "dropout_p")
         tracks = name not in operators.BATCH_NORMS or argument(node, "running_mean")
