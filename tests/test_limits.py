@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import quantport as qp
+from quantport.frontend import load
 from support.lowering import Lambda, rounded
 
 
@@ -31,3 +32,30 @@ def test_too_large_an_activation():
     model = Lambda(lambda x: rounded(x, 0.1).expand(2**20, 2**10).sum(0))
     with pytest.raises(qp.QuantportError, match="'expand' has a tensor of 1,073,741,824"):
         qp.compile(model, (torch.ones(1, 2**10),), target="c")
+
+
+def test_too_large_an_activation_is_refused_before_calibrating():
+    model = Lambda(lambda x: x.expand(2**20, 2**10).sum(0))
+    program = torch.export.export(model, (torch.ones(1, 2**10),))
+    with pytest.raises(qp.QuantportError, match="'expand' has a tensor of 1,073,741,824"):
+        qp.quantize(program, [])
+
+
+def test_a_shared_layer_counts_each_time():
+    with pytest.raises(qp.QuantportError, match="5,001 layers"):
+        qp.quantize(nn.Sequential(*[NeverRun()] * 5001).eval(), [torch.ones(1, 2)])
+
+
+@pytest.mark.parametrize("name", ['a"b', "a\\b", "a\nb"])
+def test_a_name_that_pytorch_would_read_as_code(name, tmp_path):
+    model, x = nn.Sequential().eval(), torch.ones(1, 2)
+    model.add_module(name, nn.Linear(2, 2))
+    program = torch.export.export(model, (x,))
+    torch.export.save(program, tmp_path / "m.pt2")
+    for source in (model, program):
+        with pytest.raises(qp.QuantportError, match="Rename its module"):
+            qp.quantize(source, [x])
+        with pytest.raises(qp.QuantportError, match="Rename its module"):
+            qp.compile(source, (x,), target="c")
+    with pytest.raises(qp.QuantportError, match="Rename its module"):
+        load(tmp_path / "m.pt2")

@@ -1,11 +1,13 @@
-"""The largest models that quantport takes. Larger ones are refused before the slow work starts."""
+"""The sizes and names that quantport takes. Models past them are refused before the slow work starts."""
 
 import math
 from collections.abc import Sequence
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
 
 from quantport.errors import QuantportError
+from quantport.nodes import layer_name
 
 MOST_LAYERS = 5_000  # modules without submodules
 MOST_NODES = 50_000  # of a graph, which has about ten for each quantized layer
@@ -16,14 +18,29 @@ def check_model(model: nn.Module) -> None:
     if isinstance(model, fx.GraphModule):
         count, limit, unit = len(model.graph.nodes), MOST_NODES, "graph nodes"
     else:
-        leaves = (next(each.children(), None) is None for each in model.modules())
+        uses = model.named_modules(remove_duplicate=False)
+        leaves = (next(each.children(), None) is None for _, each in uses)
         count, limit, unit = sum(leaves), MOST_LAYERS, "layers"
     if count > limit:
         raise QuantportError(
             f"the model has {count:,} {unit}, and the limit is {limit:,}. Split it into parts."
         )
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        _check_name(name)
         check_tensor(name, tensor.shape)
+
+
+def check_program(program: ExportedProgram) -> None:
+    check_model(program.graph_module)
+    for spec in program.graph_signature.input_specs:
+        _check_name(spec.target or "")
+
+
+def check_results(graph: fx.Graph) -> None:
+    """A size that is free counts as 1."""
+    for node in graph.nodes:
+        if isinstance(value := node.meta.get("val"), Tensor):
+            check_tensor(layer_name(node), [size for size in value.shape if isinstance(size, int)])
 
 
 def check_tensor(layer: str, shape: Sequence[int]) -> None:
@@ -31,4 +48,13 @@ def check_tensor(layer: str, shape: Sequence[int]) -> None:
         raise QuantportError(
             f"{layer!r} has a tensor of {size:,} elements, and the limit is {MOST_ELEMENTS:,}. "
             "Use smaller inputs, or split the layer."
+        )
+
+
+def _check_name(name: str) -> None:
+    """torch.fx puts the name between quotes, unescaped, in Python code that it then runs."""
+    if not set(name).isdisjoint('"\\\r\n\0'):
+        raise QuantportError(
+            f"PyTorch cannot trace a model with a tensor named {name!r}. Rename its module, "
+            "without double quotes, backslashes or line breaks."
         )

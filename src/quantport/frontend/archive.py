@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.pt2_archive import PT2ArchiveReader, constants
 
 from quantport.errors import QuantportError
+from quantport.limits import check_program
 from quantport.ops import load_operators
 from quantport.ops.upstream import load_torchao
 
@@ -28,7 +29,9 @@ def load(path: str | os.PathLike[str]) -> ExportedProgram:
         with PT2ArchiveReader(io.BytesIO(contents)) as archive:
             _refuse_code(archive)
             load_operators(_operators(archive))
-        return torch.export.load(io.BytesIO(contents))
+        program = torch.export.load(io.BytesIO(contents))
+        check_program(program)
+        return program
     except QuantportError:
         raise
     except pickle.UnpicklingError:

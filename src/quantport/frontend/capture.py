@@ -16,7 +16,7 @@ from quantport.errors import QuantportError
 from quantport.export_speed import quick_tracing
 from quantport.frontend.archive import load
 from quantport.frontend.dialects import in_canonical_operators, is_canonical
-from quantport.limits import check_model
+from quantport.limits import check_model, check_program
 from quantport.nodes import written_state
 from quantport.ops import NAMESPACES, register_kernels
 from quantport.quiet import quiet_libraries
@@ -131,6 +131,8 @@ def _open(source: Source, examples: Any) -> tuple[nn.Module, tuple[Any, ...], di
             f"cannot compile a {type(source).__name__}. Pass a quantized module, an "
             "ExportedProgram or the path of a .pt2 file."
         )
+    if isinstance(source, ExportedProgram):
+        check_program(source)
     module = source.module() if isinstance(source, ExportedProgram) else source
     if examples is not None:
         return module, tuple(examples) if isinstance(examples, tuple | list) else (examples,), {}

@@ -11,7 +11,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from quantport import samples
 from quantport.errors import QuantportError
-from quantport.limits import check_model
+from quantport.limits import check_model, check_program, check_results
 from quantport.origins import remember_origin
 from quantport.quantization import capture
 from quantport.quantization.calling import Signature
@@ -45,7 +45,7 @@ def quantize(
     quantizer = Quantizer(scheme, overrides=overrides, ranges=ranges, group_size=group_size)
     items: Iterable[samples.Item]
     if isinstance(model, ExportedProgram):
-        check_model(model.graph_module)
+        check_program(model)
         program = model
         items = samples.items(calibration, [slot.name for slot in slots_of(model)], _WHAT)
     elif isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule):
@@ -58,6 +58,7 @@ def quantize(
         raise QuantportError(
             f"quantize takes an nn.Module or an ExportedProgram, not {type(model).__name__}"
         )
+    check_results(program.graph)
     batches = samples.batches(items, slots_of(program))
     # Ours first: prepare_pt2e starts by folding whatever batch norms it finds, valid or not.
     module = quantizer.transform_for_annotation(float_module(program))
