@@ -162,6 +162,10 @@ def test_a_pickle_in_a_file_is_not_run(saved, tmp_path):
     ("change", "message"),
     [
         ({"target": "Cortex_M4"}, "Did you mean 'cortex-m4'"),
+        ({"target": "M0+"}, "Did you mean 'cortex-m0plus'"),
+        ({"target": "cortex-m0"}, "Did you mean 'cortex-m0plus'"),
+        ({"target": "ethos-u65"}, "Did you mean 'ethos-u65-256' or 'ethos-u65-512'"),
+        ({"target": "onxx"}, "Did you mean 'onnx'"),
         ({"name": "my model"}, "cannot prefix C symbols"),
         ({"speed": 3}, "no option 'speed'"),
         ({"example_inputs": None}, "no example inputs"),

@@ -53,7 +53,11 @@ TARGETS = {
 
 def find_target(name: str) -> Target:
     if name not in TARGETS:
-        nearest = get_close_matches(str(name).lower(), TARGETS, n=1)
-        hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
-        raise QuantportError(f"unknown target {name!r}. {hint}The targets: {', '.join(TARGETS)}.")
+        typed = str(name).lower().replace("_", "-").replace("+", "plus")
+        nearest = [x for x in TARGETS if typed in x] or get_close_matches(typed, TARGETS, n=1)
+        hint = f"Did you mean {' or '.join(map(repr, nearest))}? " if nearest else ""
+        raise QuantportError(
+            f"unknown target {name!r}. {hint}`quantport targets` lists them all; the target 'c' "
+            "suits any other processor."
+        )
     return TARGETS[name]
