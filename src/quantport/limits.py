@@ -1,4 +1,4 @@
-"""The sizes and names that quantport takes. Models past them are refused before the slow work starts."""
+"""The sizes and names that quantport takes. Others are refused before the slow work starts."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,5 @@
 import re
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -231,3 +232,20 @@ def test_doctor_says_what_is_missing(capsys, monkeypatch):
         "cortex-m85": ["yes", "no"],
     }
     assert 'pip install "quantport[onnx]"' in output and "is not on the PATH" in output
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [("c", "cannot write to out"), ("executorch", "Set TMPDIR"), ("ethos-u55-128", "Set TMPDIR")],
+)
+def test_a_full_disk_is_named_and_the_folder_kept(capsys, target, message):
+    Path("out").mkdir()
+    Path("out/net.h").write_text("old")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, before[1]))
+    try:
+        status = compile_("-c", "data.npy", target=target)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert (status, written()) == (1, {"net.h": b"old"})
+    assert message in capsys.readouterr().err

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from platformdirs import user_cache_path
 
 from quantport.engines.cores import Core
-from quantport.errors import QuantportError
+from quantport.errors import QuantportError, temporary_folder_error
 
 COMPILERS = ("gcc", "clang", "zig")
 ARM_GCC = "arm-none-eabi-gcc"
@@ -86,10 +86,7 @@ def build_folder() -> Iterator[Path]:
         with TemporaryDirectory(prefix="quantport-", ignore_cleanup_errors=True) as folder:
             yield Path(folder)
     except OSError as error:
-        raise QuantportError(
-            f"Cannot build in a temporary folder: {error}. Set TMPDIR to a folder that has room "
-            "and allows programs to run."
-        ) from error
+        raise temporary_folder_error(error) from error
 
 
 def call(command: Sequence[str | Path], folder: Path) -> str:

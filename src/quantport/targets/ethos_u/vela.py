@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from quantport.engines.toolchain import build_folder
 from quantport.errors import QuantportError
 from quantport.targets.ethos_u.configuration import Configuration
 from quantport.targets.tosa.translate import Translation
@@ -52,8 +53,7 @@ class Compiled:
 
 def run_vela(tosa: Translation, configuration: Configuration) -> Compiled:
     """The raw format holds one command stream and nothing else, so no operator is left over."""
-    with tempfile.TemporaryDirectory(prefix="quantport-") as name:
-        folder = Path(name)
+    with build_folder() as folder:
         (folder / "model.tosa").write_bytes(tosa.flatbuffer)
         (folder / "vela.ini").write_text(configuration.ini, encoding="utf-8")
         arguments = [

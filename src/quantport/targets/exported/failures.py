@@ -1,16 +1,18 @@
 """Turns the failures of exporters and runtimes into errors that name a layer."""
 
+import errno
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from torch.fx import Node
 
-from quantport.errors import QuantportError
+from quantport.errors import QuantportError, temporary_folder_error
 from quantport.nodes import layer_name
 from quantport.quiet import quiet_libraries
 
 _MOST_LAYERS = 4
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def refusal(target: str, layers: Iterable[str], reason: str) -> QuantportError:
@@ -38,6 +40,8 @@ def explained(target: str) -> Iterator[None]:
         chain: list[BaseException] = [error]
         while chain[-1].__cause__:
             chain.append(chain[-1].__cause__)
+        if getattr(chain[-1], "errno", None) in _NO_ROOM:
+            raise temporary_folder_error(chain[-1]) from error
         reason = str(chain[-1]).strip().partition("\n")[0].partition(". ")[0].removesuffix(".")
         layers = [layer_name(node) for cause in chain for node in _nodes_in_hand(cause)]
         raise refusal(target, layers[-1:], reason or repr(chain[-1])) from error
