@@ -169,10 +169,10 @@ def test_limits_are_exact_and_name_what_takes_the_room():
     artifact, made = residual(), residual().report()
     assert artifact.check_fit(max_ram=made.ram, max_flash=made.flash) == []
     with pytest.raises(
-        qp.QuantportError, match=r"RAM, 1 over .* at twice .* result of stem \(512\)"
+        qp.QuantportError, match=r"RAM, 1 over .* at 'twice' .* result of 'stem' \(512 bytes\)"
     ):
         artifact.check_fit(max_ram=made.ram - 1)
-    with pytest.raises(qp.QuantportError, match=r"flash, 1 over .* are those of head \("):
+    with pytest.raises(qp.QuantportError, match=r"flash, 1 over .* are those of 'head' \("):
         artifact.check_fit(max_flash=made.flash - 1)
 
 

@@ -14,7 +14,7 @@ def check_fit(report: Report, max_ram: int | None, max_flash: int | None) -> lis
     constants = Counter[str]()
     for step in report.layers:
         if step.flash is not None:
-            constants[step.layer] += step.flash
+            constants[f"'{step.layer}'"] += step.flash
     flash, remarks, excesses = report.flash, [], []
     if flash is None and constants and max_flash is not None:
         flash = constants.total()
@@ -52,11 +52,11 @@ def _ram_users(report: Report) -> str:
     for buffer in report.buffers:
         if buffer.first <= index <= buffer.last:
             kind = "result" if buffer.kind == "activation" else buffer.kind
-            live[kind if kind == buffer.name else f"{kind} of {buffer.name}"] += buffer.size
+            live[kind if kind == buffer.name else f"{kind} of '{buffer.name}'"] += buffer.size
     needs = {step.layer: step.ram or 0 for step in sorted(report.layers, key=lambda s: s.ram or 0)}
-    others = Counter({name: size for name, size in needs.items() if name != peak.layer})
+    others = Counter({f"'{name}'": size for name, size in needs.items() if name != peak.layer})
     return (
-        f"The peak is at {peak.layer} ({peak.ram:,})"
+        f"The peak is at '{peak.layer}' ({peak.ram:,} bytes)"
         + (f", which holds: {_listed(live)}" if live else "")
         + (f". Next come {_listed(others)}. " if +others else ". ")
         + remedy
@@ -73,4 +73,4 @@ def _flash_users(constants: Counter[str], flash: int) -> str:
 
 
 def _listed(sizes: Counter[str]) -> str:
-    return ", ".join(f"{name} ({size:,})" for name, size in (+sizes).most_common(_MOST_NAMED))
+    return ", ".join(f"{name} ({size:,} bytes)" for name, size in (+sizes).most_common(_MOST_NAMED))

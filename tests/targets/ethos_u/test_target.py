@@ -165,6 +165,11 @@ def test_the_c_arrays_hold_what_the_delegate_holds(artifact, saved, tmp_path):
     assert "int8_t[1][8][8][3]" in header
 
 
+def test_a_build_that_does_not_fit_names_its_largest_layers(artifact):
+    with pytest.raises(qp.QuantportError, match=r"constants are those of 'body' \(6\d\d bytes\)"):
+        artifact.check_fit(max_flash=artifact.report().flash - 1)
+
+
 def test_a_macro_names_the_section_of_both_arrays(saved, tmp_path):
     command = ["gcc", "-c", '-DNET_WEIGHTS_SECTION=".npu"', saved / "net.c"]
     subprocess.run(command, cwd=tmp_path, check=True)

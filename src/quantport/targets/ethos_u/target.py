@@ -70,14 +70,16 @@ class EthosUBuild(TosaBuild):
         compiled, (accelerator, _, system, mode) = self.compiled, self.configuration
         method = (
             f"Vela's estimates for {accelerator}, system {system}, memory mode {mode}; nothing was "
-            "run on an NPU. Flash is the commands and the weights, and RAM is SRAM."
+            "run on an NPU. Flash is the commands and the weights, and RAM is SRAM. A layer's "
+            "constants are counted before Vela compresses them."
         )
         if compiled.fast_scratch_size or compiled.scratch_size > compiled.sram:
             method += (
                 f" The scratch buffer takes another {compiled.scratch_size} bytes outside SRAM."
             )
+        constants = dict(self.tosa.constant_bytes)  # a layer's first operation takes them all
         layers = [
-            LayerCost(op.layer, op.kind, op.macs, ram=op.sram, cycles=op.cycles)
+            LayerCost(op.layer, op.kind, op.macs, constants.pop(op.layer, 0), op.sram, op.cycles)
             for op in compiled.operations
             if op.cycles  # the others were merged into these
         ]

@@ -12,6 +12,7 @@ from quantport.targets.tosa.writer import BOOL, INT48, PROPAGATE_NAN, TYPES, Val
 class Translation(NamedTuple):
     flatbuffer: bytes
     layers: dict[str, str]  # where each tensor came from, by its name
+    constant_bytes: dict[str, int]  # by layer
 
 
 def translate(graph: ir.Graph) -> Translation:
@@ -37,7 +38,7 @@ def translate(graph: ir.Graph) -> Translation:
             value = w.op("IDENTITY", [value], value.shape, value.dtype)
         ports.append(value)
         w.block.addOutput(value.name)
-    return Translation(w.serializer.serialize(), w.layers)
+    return Translation(w.serializer.serialize(), w.layers, w.constant_bytes)
 
 
 def _accumulator(x: Value) -> np.dtype:

@@ -1,5 +1,6 @@
 """Arm's serializer, behind calls that name their own results."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -43,6 +44,7 @@ class Writer:
         self.layer = ""  # on whose behalf it writes now
         self.layers: dict[str, str] = {}  # by tensor name
         self.constants: dict[Any, Value] = {}
+        self.constant_bytes = Counter[str]()  # by the first layer that needs them
 
     def tensor(self, shape: Sequence[int], dtype: np.dtype) -> Value:
         value = Value(f"t{len(self.layers)}", tuple(shape) or (1,), dtype)
@@ -64,6 +66,7 @@ class Writer:
         if key not in self.constants:
             self.constants[key] = Value(f"c{len(self.constants)}", data.shape, data.dtype)
             self.serializer.addConst(data.shape, dtype, data, self.constants[key].name)
+            self.constant_bytes[self.layer] += data.nbytes if dtype != ts.DType.SHAPE else 0
         return self.constants[key]
 
     def op(
