@@ -40,6 +40,7 @@ def test_the_layer_that_needs_16_bits():
     assert result.costliest[0].name == "second"
     assert result.costliest[0].shares["rounding"] > 0.8
     assert result.advice[0].options == {"overrides": {"second": "a16w8"}}
+    assert "most noise at 'second'" in str(result) and "Give 'second' 16-bit" in str(result)
     assert "--override second=a16w8" in " ".join(str(result).split())
     assert gain_of(result.advice[0], model, x, x) > 10
 

@@ -1,6 +1,6 @@
 """Plain-text tables and sentences."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from io import StringIO
 from textwrap import TextWrapper
 
@@ -12,6 +12,11 @@ from rich.text import Text
 def printable(name: str) -> str:
     """A user's name with its control characters spelt out, so that it stays on its line."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in name)
+
+
+def quoted(names: Iterable[str]) -> str:
+    """Names for a sentence, where those of an nn.Sequential would read as numbers."""
+    return ", ".join(f"'{name}'" for name in names)
 
 
 def paragraph(text: str, bullet: str = "") -> str:

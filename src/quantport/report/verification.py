@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from quantport.report.text import difference_text, paragraph, printable, table
+from quantport.report.text import difference_text, paragraph, printable, quoted, table
 
 _COSTLY, _MOST_COSTLY = 0.05, 3
 
@@ -108,7 +108,7 @@ class Verification:
 
     @property
     def costliest(self) -> tuple[LayerResult, ...]:
-        """The few layers that make most of the noise of quantizing, from the worst down."""
+        """The few layers that make the most noise of quantizing, from the worst down."""
         ranked = sorted(self.layers, key=lambda layer: -layer.share)[:_MOST_COSTLY]
         return tuple(layer for layer in ranked if layer.share >= min(_COSTLY, ranked[0].share or 1))
 
@@ -154,10 +154,10 @@ class Verification:
                 f"{right.quantized:.2%} quantized, {right.target:.2%} on the target."
             )
         if worst := [_cost(layer) for layer in self.costliest]:
-            found.append(f"Most of the noise of quantizing comes from {', '.join(worst)}.")
+            found.append(f"Quantizing adds the most noise at {', '.join(worst)}.")
         for flag in ("saturated", "wasted"):
             if names := dict.fromkeys(layer.name for layer in self.layers if layer.flag == flag):
-                found.append(f"{flag.capitalize()} ranges: {', '.join(names)}.")
+                found.append(f"{flag.capitalize()} ranges: {quoted(names)}.")
         return found
 
     def output_rows(self) -> list[list[str]]:
@@ -180,7 +180,7 @@ class Verification:
 
 def _cost(layer: LayerResult) -> str:
     cause = max(layer.shares, key=layer.shares.__getitem__)
-    return f"{layer.name} ({layer.share:.0%}, mostly {cause})"
+    return f"'{layer.name}' ({layer.share:.0%}, mostly {cause})"
 
 
 def _percent(share: float | None, decimals: int) -> str:

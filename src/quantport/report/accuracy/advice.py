@@ -6,6 +6,7 @@ from typing import Any
 
 from quantport.report.accuracy.losses import Loss
 from quantport.report.layers import Layer, module_of
+from quantport.report.text import quoted
 from quantport.report.verification import Advice
 
 _WORTH_NAMING, _WORTH_A_SCHEME = 0.1, 0.4  # shares of the noise
@@ -57,7 +58,7 @@ def _widen(shares: Shares, scheme: str, what: str) -> Iterator[Advice]:
     named, total = sum(shares[layer] for layer in worst), sum(shares.values())
     if worst:
         overrides = dict.fromkeys((modules[layer] for layer in worst), scheme)
-        yield _advice(f"Give {', '.join(overrides)} {what}.", named, overrides=overrides)
+        yield _advice(f"Give {quoted(overrides)} {what}.", named, overrides=overrides)
     if total - named >= _WORTH_A_SCHEME:
         yield _advice(f"Give every layer {what}.", total, scheme=scheme)
 
@@ -67,7 +68,7 @@ def _remedy(
 ) -> Iterator[Advice]:
     if (total := sum(shares.values())) >= least:
         names = list(dict.fromkeys(layer.name for layer in shares))
-        listed = ", ".join(names[:_MOST_NAMED]) + " and others" * (len(names) > _MOST_NAMED)
+        listed = quoted(names[:_MOST_NAMED]) + " and others" * (len(names) > _MOST_NAMED)
         yield _advice(text.format(listed), total, **options)
 
 
