@@ -13,6 +13,7 @@ from torch import nn
 import quantport as qp
 from quantport.frontend import capture
 from quantport.report import check_fit, summarize
+from quantport.report.page.drawing import boxes
 from quantport.targets.interface import Buffer, Costs, LayerCost, Request, TensorSpec
 from support.quantized import Lambda
 
@@ -150,6 +151,15 @@ def test_the_buffers_are_where_the_code_has_them():
     ]
     assert [made.layers[index].layer for index in (skip.first, skip.last)] == ["stem", "add"]
     assert made.to_html().count("<rect") == len(made.buffers) + 1
+
+
+@pytest.mark.parametrize("sizes", [(100, 99), (99, 100)])
+def test_labels_in_the_arena_do_not_run_into_each_other(sizes):
+    early = Buffer("encoder.layers.0.attention", "activation", 0, sizes[0], 0, 9)
+    late = Buffer("relu", "activation", 0, sizes[1], 1, 9)
+    first, second = sorted(boxes([early, late], 10, 100), key=lambda box: box.x)
+    assert first.label
+    assert not second.label or first.x + 6 * len(first.label) < second.x
 
 
 def test_saved_reports_hold_the_latest_verification(tmp_path):

@@ -1,6 +1,5 @@
 """Where things go in the page's two pictures."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -56,15 +55,17 @@ class Box(NamedTuple):
 def boxes(buffers: Sequence[Buffer], steps: int, size: int) -> Iterator[Box]:
     """The large ones first, so that the small ones that share their bytes lie on top."""
     column, byte = WIDTH / steps, HEIGHT / size
-    labelled: dict[int, list[float]] = defaultdict(list)  # the heights that are taken, by step
+    taken: list[tuple[float, float, float]] = []  # each label's left, right and top
     for buffer in sorted(buffers, key=lambda buffer: -buffer.size):
         width, height = column * (buffer.last - buffer.first + 1), max(byte * buffer.size, 1)
         y = min(HEIGHT - byte * (buffer.offset + buffer.size), HEIGHT - height)
-        label, taken = "", labelled[buffer.first]
-        if height > _LINE and all(abs(y - other) > _LINE for other in taken):
-            label = shortened(buffer.name, int((width - 6) / _LETTER))
-            taken.append(y)
-        x, y, width, height = (round(n, 1) for n in (column * buffer.first, y, width, height))
+        x, label = column * buffer.first, ""
+        if height > _LINE:
+            ahead = [left - x for left, right, top in taken if right > x and abs(y - top) <= _LINE]
+            label = shortened(buffer.name, int((min([width, *ahead]) - 6) / _LETTER))
+        if label:
+            taken.append((x, x + 6 + len(label) * _LETTER, y))
+        x, y, width, height = (round(n, 1) for n in (x, y, width, height))
         yield Box(buffer, x, y, width, height, label)
 
 
