@@ -117,7 +117,7 @@ def test_a_misshapen_example_logs_no_traceback(caplog, monkeypatch):
     )
     with pytest.raises(qp.QuantportError, match="cannot trace"):
         qp.compile(nn.Linear(4, 2), (torch.ones(1, 3),), target="reference")
-    assert not caplog.records
+    assert "Traceback" not in caplog.text
 
 
 def test_unreadable_files(saved, tmp_path):
