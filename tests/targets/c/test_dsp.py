@@ -1,5 +1,7 @@
 """The DSP kernels against the interpreter: as assembly on a core, and as C under the sanitizers."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -62,6 +64,20 @@ def test_sums_at_the_limits_of_their_accumulators(dtype):
             net.case(conv, net.input((1, 1, pixels, depth), dtype))
     inputs = [[np.full(x.shape, end, dtype) for x in net.graph.sources] for end in (low, high)]
     check(net, "cortex-m4", HOST, M4, inputs=inputs)
+
+
+def test_large_factors_are_finished_in_assembly():
+    """Beside channels that training has left with a tiny factor and a huge bias."""
+    net = Layers()
+    bias = np.array([5, -9, 0, 700, 2**30, -(2**30)])
+    for groups, (dtype, most) in product((1, 6), ((INT8, 1), (INT8, 9), (INT16, 127))):
+        weight = net.values((6, 1, 2, 6 // groups), INT8, (-most, most))
+        rescale = net.rescale(np.array([0.26, 1.7, 0.5, 0.01, 3e-8, 0]), dtype, clamp=most == 9)
+        conv = ir.Conv(weight, bias, ir.Window((1, 2)), groups, 1, rescale)
+        net.case(conv, net.input((1, 1, 5, 6), INT8, (-9, 9)))
+    generated = check(net, "cortex-m4", HOST, M4)
+    assert kernels(generated).count("depthwise") == 3
+    assert "qp_rescale" not in generated.module.source
 
 
 def test_strides_beyond_the_reach_of_an_offset():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantport import ir
+from quantport.ir.rescale import MULTIPLIER_BITS
 from quantport.targets.c.syntax import number, plus
 
 LEAST, MOST = ir.limits(ir.INT32)
@@ -89,6 +90,16 @@ def rescaled(x: Integer, multiplier: int, shift: int, rescale: ir.Rescale) -> In
 def widely_rescaled(x: Integer, multiplier: str, shift: str, rescale: ir.Rescale) -> Integer:
     ends = ", ".join(map(number, (rescale.zero_point, rescale.low, rescale.high)))
     return Integer(f"qp_rescale({x}, {multiplier}, {shift}, {ends})", rescale.low, rescale.high)
+
+
+def normalized(multiplier: np.ndarray, shift: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The same factors, by multipliers of full width.
+
+    A sum that saturates when it is shifted left to suit one of these gives at least 2**28, which
+    any result narrower than int32 clamps just as it would the exact value.
+    """
+    room = MULTIPLIER_BITS - np.frexp(multiplier)[1]
+    return multiplier << room, shift + room
 
 
 def _bias(zero_point: int, shift: int) -> int:

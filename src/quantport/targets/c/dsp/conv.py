@@ -83,7 +83,7 @@ def widened_order(count: int) -> np.ndarray:
 def _product(op: ir.Conv, node: ir.Node) -> Product:
     """With the smallest and fastest packing whose sums cannot overflow, but no layout yet."""
     epilogue, biases = Epilogue.of_conv(op, node), folded_bias(op)
-    finish, channels = Finish.of(epilogue), len(op.weight) // op.groups
+    finish, channels = Finish.of_conv(op, node), len(op.weight) // op.groups
     plain = Product(0, channels, 0, 0, BYTES, "first" if biases.any() else None, finish)
     if epilogue.accumulator != ir.INT32:
         return replace(plain, wide=True)
@@ -99,7 +99,8 @@ def _product(op: ir.Conv, node: ir.Node) -> Product:
     odd = np.arange(len(weights)) % channels % 2 == 1
     if np.any(weights[odd] == -128):
         return plain
-    if finish and finish.scaled(8).fits and np.all(np.abs(extremes + biases)[:, odd] < 2**23):
+    scalable = finish and not finish.own_shifts and finish.scaled(8).fits
+    if scalable and np.all(np.abs(extremes + biases)[:, odd] < 2**23):
         return replace(plain, packing=STACKED)
     if weights.shape[1] >= _WORTH_A_LAST_BIAS and np.all(np.abs(extremes)[:, odd] < 2**23):
         return replace(late, packing=STACKED)
@@ -109,13 +110,12 @@ def _product(op: ir.Conv, node: ir.Node) -> Product:
 def _constants(
     op: ir.Conv, multiplication: Multiplication, weights: np.ndarray
 ) -> dict[str, np.ndarray]:
-    product, common = multiplication.product, multiplication.epilogue.common
-    varied = common if product.finish and product.finish.multiplier is None else None
-    tile, biases = multiplication.tiles[0], folded_bias(op)
+    product, tile, biases = multiplication.product, multiplication.tiles[0], folded_bias(op)
+    factors = np.empty((len(weights), 0), "<u4")
+    if product.finish:
+        factors = product.finish.table(multiplication.epilogue, len(weights))
     groups = [
-        product.pack(
-            tile, weights[rows], biases[rows], varied.multipliers[rows] if varied else None
-        )
+        product.pack(tile, weights[rows], biases[rows], factors[rows])
         for rows in np.arange(len(weights)).reshape(op.groups, -1)
     ]
     return {"weights": np.concatenate(groups)} | multiplication.constants

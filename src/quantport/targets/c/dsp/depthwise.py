@@ -36,13 +36,13 @@ class Tile(NamedTuple):
 
 def depthwise(op: ir.Conv, node: ir.Node, unit: Unit) -> Code | None:
     x, result, epilogue = node.inputs[0], node.output, Epilogue.of_conv(op, node)
-    g, finish, common = Geometry.of(op.window, node), Finish.of(epilogue), epilogue.common
-    if not (1 < op.groups == g.channels and finish and common and g.x.kernel <= _WIDEST_KERNEL):
+    g, finish = Geometry.of(op.window, node), Finish.of_conv(op, node)
+    if not (1 < op.groups == g.channels and finish and g.x.kernel <= _WIDEST_KERNEL):
         return None
     plane = Plane(g.y, g.x, g.channels, g.output_channels, x.dtype.itemsize, finish)
     routine = plane.routine(_best_tile(plane, g.batch)).define(unit, "planes")
     body = render("dsp/depthwise.c.j2", op=op, g=g, plane=plane, routine=routine)
-    weights = plane.pack(op.weight[..., 0], folded_bias(op), common.multipliers)
+    weights = plane.pack(op.weight[..., 0], folded_bias(op), finish.table(epilogue, len(op.weight)))
     in_place = (x.shape[3], x.dtype) == (result.shape[3], result.dtype)
     in_place &= g.batch == 1 or result.size <= x.size
     return Code("depthwise", body, {"weights": weights}, plane.nbytes, [Overlap()] * in_place)
@@ -78,20 +78,20 @@ class Plane:
             else range(0, x.kernel, 2)
         )
 
-    def pack(self, weights: np.ndarray, biases: np.ndarray, multipliers: np.ndarray) -> np.ndarray:
-        """For each channel: its bias, two pairs of weights to a word, and its multiplier."""
+    def pack(self, weights: np.ndarray, biases: np.ndarray, factors: np.ndarray) -> np.ndarray:
+        """For each channel: its bias, two pairs of weights to a word, and its factors."""
         firsts = np.array([*self.pairs, *[0] * (len(self.pairs) % 2)]).reshape(-1, 2)
         taps = np.hstack([firsts, firsts + 1]).ravel()
         padded = np.pad(weights, ((0, 0), (0, 0), (0, 1)))
         words = np.ascontiguousarray(padded[..., taps]).reshape(len(weights), -1).view("<u4")
-        return np.column_stack([biases.astype("<u4"), words, multipliers.astype("<u4")])
+        return np.column_stack([biases.astype("<u4"), words, factors])
 
     def routine(self, tile: Tile) -> Routine:
         asm = Routine()
         weights, plane = asm.pointer(asm.arguments[1]), asm.pointer(asm.arguments[3])
         image, output = asm.save(asm.arguments[0]), asm.save(asm.arguments[2])
-        addend = asm.save(asm.constant(self.finish.addend))
-        record = 4 * (2 + self.y.kernel * ((len(self.pairs) + 1) // 2))
+        slots = {n: asm.save(asm.constant(n)) for n in self.finish.constants}
+        record = 4 * (1 + self.finish.words + self.y.kernel * ((len(self.pairs) + 1) // 2))
         size = self.finish.itemsize
         pixel = self.output_channels * size
 
@@ -100,10 +100,10 @@ class Plane:
             for count, columns in (whole, tile.columns), (rest > 0, rest):
                 for _ in asm.repeat(count):
                     totals = self._accumulate(asm, rows, columns, tile.kernel_rows, plane, weights)
-                    factors = asm.next_word(weights), asm.restore(addend)
+                    factors = self.finish.factors(asm, weights, lambda n: asm.restore(slots[n]))
                     for (row, column), total in totals.items():
                         offset = (row * self.x.outputs + column) * pixel
-                        self.finish.store(asm, total, *factors, to, offset)
+                        self.finish.store(asm, total, factors, to, offset)
                     weights.move(-record)
                     plane.move(2 * columns * self.x.stride)
                     to.move(columns * pixel)

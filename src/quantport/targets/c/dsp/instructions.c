@@ -40,6 +40,8 @@
 
 #define QP_LSL(d, n, i) QP_DO("lsl " #d ", " #n ", #" #i, d = n << i)
 #define QP_ASR(d, n, i) QP_DO("asr " #d ", " #n ", #" #i, d = (uintptr_t)((int32_t)n >> i))
+#define QP_LSL_BY(d, n, m) QP_DO("lsl " #d ", " #n ", " #m, d = n << (m & 255))
+#define QP_ASR_BY(d, n, m) QP_DO("asr " #d ", " #n ", " #m, d = (uintptr_t)((int32_t)n >> (m & 255)))
 #define QP_ADD_ASR(d, n, m, i) \
     QP_DO("add " #d ", " #n ", " #m ", asr #" #i, d = n + (uintptr_t)((int32_t)m >> i))
 #define QP_HIGH_NIBBLES(d, n) QP_DO("and " #d ", " #n ", #0xf0f0f0f0", d = n & 0xf0f0f0f0)
@@ -61,6 +63,8 @@
         high = (uint32_t)(sum >> 32); \
     })
 
+#define QP_SMMUL(d, n, m) \
+    QP_DO("smmul " #d ", " #n ", " #m, d = (uintptr_t)qp_high_word((int32_t)n, (int32_t)m))
 #define QP_SMMLA(d, n, m, a) \
     QP_DO("smmla " #d ", " #n ", " #m ", " #a, d = a + (uintptr_t)qp_high_word((int32_t)n, (int32_t)m))
 

@@ -56,9 +56,9 @@ class Product:
         return self.finish.itemsize if self.finish else 8 if self.wide else 4
 
     def pack(
-        self, tile: Tile, weights: np.ndarray, biases: np.ndarray, multipliers: np.ndarray | None
+        self, tile: Tile, weights: np.ndarray, biases: np.ndarray, factors: np.ndarray
     ) -> np.ndarray:
-        """For each tile of channels: its biases, weights and multipliers, in reading order."""
+        """For each tile of channels: its biases, weights and factors, in reading order."""
         words = self.packing.words(weights)
         rounds = words.reshape(len(words), self.depth // self.taps, -1)
         starts = np.pad(biases, (0, self.channels % 2)).reshape(-1, 2)
@@ -66,8 +66,7 @@ class Product:
             starts[:, 1] = starts[:, 0] + 256 * starts[:, 1]
         starts = starts.astype("<i8" if self.wide else "<i4").view("<u4")
         starts = starts if self.bias == "first" else starts[:, :0]
-        ends = [biases] * (self.bias == "last") + ([] if multipliers is None else [multipliers])
-        last = np.array(ends).astype("<u4").reshape(-1, self.channels).T
+        last = np.column_stack([*[biases] * (self.bias == "last"), factors]).astype("<u4")
         parts = []
         for first in range(0, self.channels, tile.channels):
             pairs = slice(first // 2, (first + tile.channels) // 2)
@@ -85,8 +84,8 @@ class Product:
         asm.settle(patches, _LEAD)
         asm.settle(weights, _LEAD)
         output, start = asm.save(asm.arguments[2]), asm.save(weights.register)
-        numbers = (n for finish in self._finishes for n in (finish.addend, finish.multiplier))
-        slots = {n: asm.save(asm.constant(n)) for n in dict.fromkeys(numbers) if n is not None}
+        numbers = (n for finish in self._finishes for n in finish.constants)
+        slots = {n: asm.save(asm.constant(n)) for n in dict.fromkeys(numbers)}
 
         def channels(count: int) -> None:
             sums = self._accumulate(asm, tile._replace(channels=count), patches, weights)
@@ -192,9 +191,7 @@ class Product:
         scale = self.packing.scales[channel % 2]
         bias = asm.next_word(weights) if self.bias == "last" else None
         finish = self._finishes[channel % 2] if self.finish else None
-        if finish:
-            shared = finish.multiplier
-            multiplier = asm.next_word(weights) if shared is None else constant(shared)
+        factors = finish.factors(asm, weights, constant) if finish else []
         for pixel in reversed(range(pixels)):
             total, *upper = sums[channel, pixel]
             if channel % 2 and self.packing is STACKED:
@@ -207,7 +204,7 @@ class Product:
                 total = asm.op("ASR", total, scale)
             offset = pixel * self.output_pitch + channel * self.itemsize
             if finish:
-                finish.store(asm, total, multiplier, constant(finish.addend), to, offset)
+                finish.store(asm, total, factors, to, offset)
             else:
                 for index, word in enumerate([total, *upper]):
                     asm.store("STR", word, to, offset + 4 * index)

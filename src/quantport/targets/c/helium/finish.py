@@ -7,22 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from quantport import ir
-from quantport.ir.rescale import MULTIPLIER_BITS
 from quantport.targets.c.epilogue import Epilogue
 from quantport.targets.c.helium.routine import Routine
+from quantport.targets.c.integers import normalized
 
 NARROWING_SHIFT, LATE_SHIFT = 16, 7  # the most that each step of `narrow` can take
 _PER_LANE_STEPS = ["vqshl.s32", "vmulh.s32", "vrshl.s32"]
-
-
-def normalized(multiplier: np.ndarray, shift: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The same factors, by multipliers of full width.
-
-    A sum that saturates when it is shifted left to suit one of these gives at least 2**28, which
-    any result narrower than int32 clamps just as it would the exact value.
-    """
-    room = MULTIPLIER_BITS - np.frexp(multiplier)[1]
-    return multiplier << room, shift + room
 
 
 def scale(r: Routine, x: str, multiplier: int, shift: int) -> int:
