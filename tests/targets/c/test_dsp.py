@@ -40,6 +40,21 @@ def test_depthwise(seed):
     assert check(net, "cortex-m4", HOST, M4, calls=1).module.source.count("void qp_planes") > 8
 
 
+def test_long_depthwise_kernels():
+    net = Layers()
+    for kernel, stride, dilation in ((1, 81), 1, 1), ((2, 17), 2, 1), ((1, 33), 1, 2):
+        window = ir.Window(kernel, (1, stride), (1, dilation), ((0, 0), (stride - 1, 0)))
+        net.output(net.conv(net.input((1, kernel[0], 85, 2)), 2, window, 2))
+    assert kernels(check(net, "cortex-m4", HOST, M4, calls=1)) == ["depthwise"] * 3
+
+
+def test_an_odd_channel_is_multiplied_alone():
+    net = Layers()
+    net.output(net.conv(net.input((1, 1, 1, 8)), 3))
+    source = check(net, "cortex-m4", M4).module.source
+    assert source.count("    QP_SMLAD(") <= 3 * 8 // 2
+
+
 def test_dense_layers():
     net = Layers()
     for outputs in [*range(1, 20)] * 2:
@@ -103,12 +118,29 @@ def test_matrix_products():
 
 def test_pools():
     net = Layers()
-    for channels in (1, 4, 5, 7, 8, 12):
-        for kind in ("max", "max", "sum"):
-            x = net.input((net.pick(1, 2), net.between(2, 6), net.between(2, 6), channels))
-            zero_point = net.zero_point(INT8) * (kind == "sum")
-            net.case(ir.Pool(kind, net.window(*x.shape[1:3]), zero_point), x)
+    for channels, (kind, dtype) in product(
+        (1, 4, 5, 7, 8, 14), (("max", INT8), ("max", INT16), ("sum", INT8))
+    ):
+        x = net.input((net.pick(1, 2), net.between(2, 6), net.between(2, 6), channels), dtype)
+        window, rescale = net.window(*x.shape[1:3]), None
+        if kind == "sum":
+            counts = net.values((*window.output_size(*x.shape[1:3]), 1), INT8, (2, 20))
+            rescale = net.pick(None, net.rescale(0.25, INT8), net.rescale(1 / counts, INT8))
+        net.case(ir.Pool(kind, window, net.zero_point(INT8) * (kind == "sum"), rescale), x)
     check(net, "cortex-m4", HOST, M4)
+
+
+def test_pools_take_words_of_any_number_of_channels():
+    """256 bytes are the most that a halfword can add up."""
+    net = Layers()
+    x = net.input((1, 17, 16, 5))
+    net.case(ir.Pool("max", SAME), x)
+    for height, zero_point in (16, 127), (16, -128), (17, 0):
+        net.case(ir.Pool("sum", ir.Window((height, 16)), zero_point), x)
+    inputs = [[np.full(x.shape, end, INT8)] for end in ir.limits(INT8)]
+    source = check(net, "cortex-m4", HOST, M4, inputs=[*inputs, net.draw()]).module.source
+    assert "= qp_max_bytes(" in source
+    assert source.count("qp_add_bytes(&even") == 2
 
 
 @pytest.mark.parametrize(
@@ -133,4 +165,6 @@ def test_every_compiler_and_level(core, compiler, optimization):
     x = net.add(ir.Pool("max", ir.Window((2, 2), (2, 2))), net.conv(x, 4, dtype=INT8, bias=2**33))
     net.output(x, net.conv(net.add(ir.Reshape((1, 1, 1, x.size)), x), 7))
     net.output(net.graph.nodes[2].output)
+    odd = net.conv(net.input((1, 3, 3, 5)), 7, weights=(-1, 1), gain=300)
+    net.case(ir.Pool("sum", SAME), net.add(ir.Pool("max", SAME), odd))
     check(net, "cortex-m4", strict(core, compiler, optimization), calls=1)

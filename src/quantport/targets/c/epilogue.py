@@ -1,5 +1,6 @@
 """How a sum leaves its accumulator."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,6 +32,11 @@ class Epilogue:
         if a.dtype == ir.INT16:
             return cls.of(node, 2**30 * a.shape[2])
         return cls.of(node, min(255**2 * a.shape[2], 2**31 - 1))
+
+    @classmethod
+    def of_pool(cls, op: ir.Pool, node: ir.Node) -> "Epilogue":
+        area, bits = math.prod(op.window.kernel), 8 * node.inputs[0].dtype.itemsize
+        return cls.of(node, min(area * (2**bits - 1), 2**31 - 1))
 
     @property
     def accumulator(self) -> np.dtype:

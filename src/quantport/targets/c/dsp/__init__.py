@@ -9,7 +9,7 @@ DSP = InstructionSet(
     {
         ir.Conv: [depthwise.depthwise, conv.dense, conv.patch_conv],
         ir.MatMul: [matmul.matmul],
-        ir.Pool: [pool.max_pool],
+        ir.Pool: [pool.pool],
     },
     libraries=["assembly.c", "dsp/instructions.c"],
     base=PORTABLE,

@@ -58,7 +58,7 @@ def patch_conv(op: ir.Conv, node: ir.Node, unit: Unit) -> Code | None:
         width=g.x.outputs,
     )
     patches = patches.in_strips_of(multiplication.tiles[0].pixels, multiplication.pending)
-    gather, order = gather_by_words(patches)
+    gather, order = _gather(patches)
     constants = _constants(op, multiplication, patches.matrix(order))
     weights = f"weights + group * {constants['weights'].size // op.groups}"
     multiply = multiplication.statements(unit, weights, patches.nbytes)
@@ -66,13 +66,13 @@ def patch_conv(op: ir.Conv, node: ir.Node, unit: Unit) -> Code | None:
     return replace(code, scratch=code.scratch + multiplication.pending * patches.pixels)
 
 
-def gather_by_words(patches: Patches) -> tuple[str | None, np.ndarray | None]:
-    """The gather for channels that are whole words, and the order in which it leaves them."""
+def _gather(patches: Patches) -> tuple[str, np.ndarray | None]:
+    """It takes words if the channels fill them, and may then leave those in another order."""
     x = patches.geometry.input
     if patches.channels * x.dtype.itemsize % 4:
-        return None, None
+        return render("dsp/gather_elements.c.j2", p=patches), None
     order = widened_order(patches.channels) if x.dtype == ir.INT8 else None
-    return render("dsp/gather.c.j2", p=patches, x=x), order
+    return render("dsp/gather_words.c.j2", p=patches, x=x), order
 
 
 def widened_order(count: int) -> np.ndarray:

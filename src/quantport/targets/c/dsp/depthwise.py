@@ -4,7 +4,7 @@ The channel is first copied to a padded int16 plane. Neighbours in a row then sh
 SMLAD takes two taps at once; no loop tests for padding; and the output can replace the input.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import product
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from quantport.targets.c.unit import Unit
 from quantport.targets.c.windows import Axis, Geometry
 
 _MOST_SUMS = 8
-_WIDEST_KERNEL = 64  # a kernel's row is unrolled
+_WIDEST_PIECE = 16  # taps of a kernel's row that are unrolled
 _COPIES = (4, 8, 12, 16, 24)
 
 
@@ -37,7 +37,7 @@ class Tile(NamedTuple):
 def depthwise(op: ir.Conv, node: ir.Node, unit: Unit) -> Code | None:
     x, result, epilogue = node.inputs[0], node.output, Epilogue.of_conv(op, node)
     g, finish = Geometry.of(op.window, node), Finish.of_conv(op, node)
-    if not (1 < op.groups == g.channels and finish and g.x.kernel <= _WIDEST_KERNEL):
+    if not (1 < op.groups == g.channels and finish):
         return None
     plane = Plane(g.y, g.x, g.channels, g.output_channels, x.dtype.itemsize, finish)
     routine = plane.routine(_best_tile(plane, g.batch)).define(unit, "planes")
@@ -62,27 +62,37 @@ class Plane:
     @property
     def pitch(self) -> int:
         """Bytes in a row."""
-        return (self.x.extent(self.x.outputs) + 1) // 2 * 4
+        x = replace(self.x, kernel=self.pieces * self.taps)
+        return (x.extent(x.outputs) + 1) // 2 * 4
 
     @property
     def nbytes(self) -> int:
         return self.y.extent(self.y.outputs) * self.pitch
 
     @cached_property
+    def taps(self) -> int:
+        """Of a piece of a kernel's row. Pieces start on a word, and zeros fill the last."""
+        kernel = self.x.kernel
+        if kernel <= _WIDEST_PIECE:
+            return kernel
+        return min(range(_WIDEST_PIECE, _WIDEST_PIECE // 2, -2), key=lambda taps: -kernel % taps)
+
+    @property
+    def pieces(self) -> int:
+        return -(-self.x.kernel // self.taps)
+
+    @cached_property
     def pairs(self) -> range:
         """The first tap of each pair of weights. If windows start on odd columns too, any is."""
-        x = self.x
-        return (
-            range(x.kernel - 1)
-            if x.stride % 2 and x.dilation == 1 < x.kernel
-            else range(0, x.kernel, 2)
-        )
+        odd_starts = self.x.stride % 2 and self.x.dilation == 1 < self.taps
+        return range(self.taps - 1) if odd_starts else range(0, self.taps, 2)
 
     def pack(self, weights: np.ndarray, biases: np.ndarray, factors: np.ndarray) -> np.ndarray:
         """For each channel: its bias, two pairs of weights to a word, and its factors."""
         firsts = np.array([*self.pairs, *[0] * (len(self.pairs) % 2)]).reshape(-1, 2)
         taps = np.hstack([firsts, firsts + 1]).ravel()
-        padded = np.pad(weights, ((0, 0), (0, 0), (0, 1)))
+        rows = np.pad(weights, ((0, 0), (0, 0), (0, -self.x.kernel % self.taps)))
+        padded = np.pad(rows.reshape(-1, self.taps), ((0, 0), (0, 1)))
         words = np.ascontiguousarray(padded[..., taps]).reshape(len(weights), -1).view("<u4")
         return np.column_stack([biases.astype("<u4"), words, factors])
 
@@ -91,7 +101,9 @@ class Plane:
         weights, plane = asm.pointer(asm.arguments[1]), asm.pointer(asm.arguments[3])
         image, output = asm.save(asm.arguments[0]), asm.save(asm.arguments[2])
         slots = {n: asm.save(asm.constant(n)) for n in self.finish.constants}
-        record = 4 * (1 + self.finish.words + self.y.kernel * ((len(self.pairs) + 1) // 2))
+        record = 4 * (
+            1 + self.finish.words + self.y.kernel * self.pieces * ((len(self.pairs) + 1) // 2)
+        )
         size = self.finish.itemsize
         pixel = self.output_channels * size
 
@@ -149,9 +161,9 @@ class Plane:
     ) -> dict[tuple[int, int], Value]:
         bias = asm.next_word(weights)
         totals: dict[tuple[int, int], Value] = {}
-        work = self._work(columns)
+        work, step = self._work(columns), 2 * self.taps * self.x.dilation
 
-        def kernel_row() -> None:
+        def piece() -> None:
             for uses in work:
                 word = asm.next_word(weights)
                 needed = sorted({use.pair for reads in uses.values() for use in reads})
@@ -163,23 +175,29 @@ class Plane:
                         operands = pixels, pairs[pair], total or bias
                         name = "SMLA" if halves else "SMLAD"
                         totals[row, column] = asm.op(name, *operands, *halves, into=total)
-            plane.move(self.y.dilation * self.pitch)
+            plane.move(step)
 
-        kernel_row()
+        def kernel_row(pieces: int) -> None:
+            for _ in asm.repeat(pieces):
+                piece()
+            plane.move(self.y.dilation * self.pitch - self.pieces * step)
+
+        piece()  # starts the sums
+        kernel_row(self.pieces - 1)
         for _ in asm.repeat(self.y.kernel - 1, unroll):
-            kernel_row()
+            kernel_row(self.pieces)
         plane.move(-self.y.kernel * self.y.dilation * self.pitch)
         return totals
 
     def _work(self, columns: int) -> list[dict[int, list["Use"]]]:
-        """For each word of a kernel row's weights: what to do with each word of the plane."""
+        """For each word of a piece's weights: what to do with each word of the plane."""
         x = self.x
         work: list[dict[int, list[Use]]] = [{} for _ in self.pairs[::2]]
         for column in range(columns):
             tap = 0
-            while tap < x.kernel:
+            while tap < self.taps:
                 word, half = divmod(column * x.stride + tap * x.dilation, 2)
-                both = x.dilation == 1 and not half and tap + 1 < x.kernel
+                both = x.dilation == 1 and not half and tap + 1 < self.taps
                 first = tap if both else next(n for n in self.pairs if tap <= n + 1)
                 group, pair = divmod(self.pairs.index(first), 2)
                 halves = () if both else ("BT"[half], "BT"[tap - first])

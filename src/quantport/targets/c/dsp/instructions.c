@@ -106,3 +106,43 @@ static QP_INLINE uint32_t qp_max_bytes(uint32_t a, uint32_t b) {
 #endif
     return best;
 }
+
+/* The larger of each of two pairs of int16. */
+static QP_INLINE uint32_t qp_max_halves(uint32_t a, uint32_t b) {
+    uint32_t best = 0;
+#if QP_ASSEMBLY
+    __asm__("ssub16 %0, %1, %2\n\tsel %0, %1, %2" : "=&r"(best) : "r"(a), "r"(b) : "cc");
+#else
+    for (int bit = 0; bit < 32; bit += 16) {
+        best |= ((int16_t)(a >> bit) > (int16_t)(b >> bit) ? a : b) & (uint32_t)65535 << bit;
+    }
+#endif
+    return best;
+}
+
+/* Adds bytes 0 and 2 of a word to one pair of int16, and bytes 1 and 3 to another. */
+static QP_INLINE void qp_add_bytes(uint32_t *even, uint32_t *odd, uint32_t x) {
+#if QP_ASSEMBLY
+    __asm__("sxtab16 %0, %1, %2" : "=r"(*even) : "r"(*even), "r"(x));
+    __asm__("sxtab16 %0, %1, %2, ror #8" : "=r"(*odd) : "r"(*odd), "r"(x));
+#else
+    const uint32_t a = qp_widen(x, 0), b = qp_widen(x, 8);
+    *even = (uint16_t)(*even + a) | ((*even >> 16) + (a >> 16)) << 16;
+    *odd = (uint16_t)(*odd + b) | ((*odd >> 16) + (b >> 16)) << 16;
+#endif
+}
+
+/* Four bytes at any address. The compiler picks an access that its flags allow there. */
+#ifdef __GNUC__
+typedef uint32_t __attribute__((may_alias, aligned(1))) qp_loose_word;
+#else
+typedef uint32_t qp_loose_word;
+#endif
+
+/* Hides where a pointer came from, or the optimizer would keep another for each offset from it. */
+static QP_INLINE const void *qp_opaque(const void *pointer) {
+#if QP_ASSEMBLY
+    __asm__("" : "+r"(pointer));
+#endif
+    return pointer;
+}

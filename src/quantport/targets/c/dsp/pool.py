@@ -1,14 +1,22 @@
-"""Max pooling, four channels to an instruction."""
+"""Pooling, a word of channels at a time."""
 
 from quantport import ir
+from quantport.targets.c.epilogue import Epilogue
 from quantport.targets.c.kernel import Code
+from quantport.targets.c.loops import WORD
 from quantport.targets.c.syntax import render
 from quantport.targets.c.unit import Unit
 from quantport.targets.c.windows import Geometry
 
+_BYTES_IN_A_HALFWORD = 256  # that it can add up
 
-def max_pool(op: ir.Pool, node: ir.Node, unit: Unit) -> Code | None:
+
+def pool(op: ir.Pool, node: ir.Node, unit: Unit) -> Code | None:
     g = Geometry.of(op.window, node)
-    if op.kind != "max" or g.input.dtype != ir.INT8 or g.channels % 4:
+    dtype, area = g.input.dtype, g.y.kernel * g.x.kernel
+    dtypes = [ir.INT8, ir.INT16] if op.kind == "max" else [ir.INT8] * (area <= _BYTES_IN_A_HALFWORD)
+    if dtype not in dtypes or g.channels * dtype.itemsize < WORD:
         return None
-    return Code("max_pool", render("dsp/max_pool.c.j2", g=g), overlaps=g.overlaps())
+    epilogue = Epilogue.of_pool(op, node)
+    body = render("dsp/pool.c.j2", op=op, g=g, epilogue=epilogue)
+    return Code(f"{op.kind}_pool", body, epilogue.constants, overlaps=g.overlaps())

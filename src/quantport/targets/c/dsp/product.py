@@ -153,6 +153,7 @@ class Product:
                 for unit in range(0, self.taps // 2, self.packing.taps // 2)
                 for step, parity, weight in self.packing.read(asm, weights)
                 for pixel in reversed(range(tile.pixels))
+                if even + parity < tile.channels
             )
             if tile.pixels > tile.channels:  # hold the weights, and pass the pixels by them
                 terms = sorted(terms, key=lambda term: -term[0])

@@ -1,5 +1,6 @@
 """Gives the values of a routine their registers, and moves its loads together."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -56,6 +57,12 @@ def lifetimes(code: Sequence[Instruction], arguments: Sequence[Value]) -> dict[V
     return spans
 
 
+def drop_unused(code: Sequence[Instruction], arguments: Sequence[Value]) -> list[Instruction]:
+    """Without the instructions whose results no other names."""
+    mentions = Counter([*arguments, *(x for instruction in code for x in instruction.values)])
+    return [this for this in code if not this.writes or any(mentions[x] > 1 for x in this.writes)]
+
+
 def group_loads(code: Sequence[Instruction], arguments: Sequence[Value]) -> list[Instruction]:
     """Moves each load up to the access before it, if a register is free for that long.
 
@@ -65,7 +72,7 @@ def group_loads(code: Sequence[Instruction], arguments: Sequence[Value]) -> list
     changes = [0] * (len(code) + 2)
     for first, last in spans.values():
         changes[first + 1] += 1
-        changes[last + 1] -= 1
+        changes[max(last, first + 1) + 1] -= 1  # even a result that nothing reads needs one
     live = list(accumulate(changes))[1:]  # after each instruction
     if max(live) > len(REGISTERS):
         raise OutOfRegisters

@@ -16,6 +16,7 @@ from quantport.targets.c.dsp.registers import (
     OutOfRegisters,
     Value,
     allocate,
+    drop_unused,
     group_loads,
 )
 from quantport.targets.c.unit import Unit
@@ -158,7 +159,7 @@ class Routine:
 
     @cached_property
     def _final(self) -> tuple[list[Instruction], dict[Value, str]]:
-        code = group_loads(self._code, self.arguments)
+        code = group_loads(drop_unused(self._code, self.arguments), self.arguments)
         return code, allocate(code, self.arguments)
 
     def cost(self, calls: float) -> float:

@@ -19,7 +19,7 @@ def pool(op: ir.Pool, node: ir.Node, unit: Unit) -> Code | None:
     dtype, area = node.inputs[0].dtype, op.window.kernel[0] * op.window.kernel[1]
     if dtype == ir.FLOAT32:
         return None
-    finish = Finish(Epilogue.of(node, min(area << 8 * dtype.itemsize, 2**31 - 1)))
+    finish = Finish(Epilogue.of_pool(op, node))
     band = Band.of(op.window, node, ir.limits(dtype)[0] if op.kind == "max" else op.zero_point)
     g, rows = band.geometry, len(finish.constants)
     if not finish.is_exact or (rows and finish.constants.shape[1] != g.y.outputs * g.x.outputs):

@@ -59,6 +59,6 @@ def matmul(op: ir.MatMul, node: ir.Node, unit: Unit) -> Code:
 def pool(op: ir.Pool, node: ir.Node, unit: Unit) -> Code:
     g, dtype = Geometry.of(op.window, node), node.inputs[0].dtype
     least = -np.inf if dtype == ir.FLOAT32 else ir.limits(dtype)[0]
-    epilogue = Epilogue.of(node)
+    epilogue = Epilogue.of_pool(op, node)
     body = render("portable/pool.c.j2", op=op, g=g, least=least, epilogue=epilogue)
     return Code(f"{op.kind}_pool", body, epilogue.constants, overlaps=g.overlaps())

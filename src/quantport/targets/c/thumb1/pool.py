@@ -12,9 +12,8 @@ _LANE = 0xFFFF  # a sum of unsigned bytes has half a word
 
 def pool(op: ir.Pool, node: ir.Node, unit: Unit) -> Code | None:
     g = Geometry.of(op.window, node)
-    bound = 255 * g.y.kernel * g.x.kernel
-    if g.input.dtype != ir.INT8 or g.channels % 4 or (op.kind == "sum" and bound > _LANE):
+    epilogue = Epilogue.of_pool(op, node)
+    if g.input.dtype != ir.INT8 or g.channels % 4 or (op.kind == "sum" and epilogue.bound > _LANE):
         return None
-    epilogue = Epilogue.of(node, bound)
     body = render("thumb1/pool.c.j2", op=op, g=g, epilogue=epilogue)
     return Code(f"{op.kind}_pool", body, epilogue.constants, overlaps=g.overlaps())
