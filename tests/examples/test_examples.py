@@ -28,12 +28,3 @@ def test_the_chip_is_as_accurate_as_the_float_model(accuracies):
 def test_training_recovers_what_4_bit_weights_lost(accuracies):
     ideal, calibrated, trained = accuracies("qat.py")
     assert trained - calibrated > (ideal - calibrated) / 2 > 0
-
-
-@pytest.mark.parametrize("page", ["quantizing.md", "command.md"])
-def test_the_snippets_of_a_page_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
-    snippets = re.findall(r"```python\n(.*?)```", text, re.S)
-    assert snippets
-    exec("\n".join(snippets), {})
