@@ -139,6 +139,14 @@ def test_a_flipped_bit_in_a_file_s_weights_is_found(saved, tmp_path):
         qp.compile(tmp_path / "m.pt2", target="reference")
 
 
+def test_an_unknown_operator_in_a_file_is_named(saved, tmp_path):
+    with zipfile.ZipFile(saved[2]) as good, zipfile.ZipFile(tmp_path / "m.pt2", "w") as changed:
+        for name in good.namelist():
+            changed.writestr(name, good.read(name).replace(b"ops.aten.linear.", b"ops.mine.fast."))
+    with pytest.raises(qp.QuantportError, match=r"resolve torch\.ops\.mine\.fast"):
+        qp.compile(tmp_path / "m.pt2", target="reference")
+
+
 class Touch:
     def __init__(self, path):
         self.path = path

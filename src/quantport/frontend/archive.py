@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from torch.export import ExportedProgram
 from torch.export.pt2_archive import PT2ArchiveReader, constants
+from torch.export.pt2_archive._package import load_pt2
 
 from quantport.errors import QuantportError
 from quantport.limits import check_program
@@ -29,7 +30,8 @@ def load(path: str | os.PathLike[str]) -> ExportedProgram:
         with PT2ArchiveReader(io.BytesIO(contents)) as archive:
             _refuse_code(archive)
             load_operators(_operators(archive))
-        program = torch.export.load(io.BytesIO(contents))
+        # `torch.export.load` only logs why this failed, and then tries an older, pickled format.
+        program = load_pt2(io.BytesIO(contents)).exported_programs["model"]
         check_program(program)
         return program
     except QuantportError:
@@ -40,7 +42,7 @@ def load(path: str | os.PathLike[str]) -> ExportedProgram:
             "trust it, open it with torch.export.load and pass the program to quantport.compile."
         ) from None
     except Exception as error:  # a damaged archive fails in any of PyTorch's readers
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0]
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].partition(". ")[0]
         raise QuantportError(
             f"{path} is not a readable .pt2 file ({cause}). Write it with "
             "torch.export.save(torch.export.export(model, inputs), path)."
@@ -59,7 +61,7 @@ def _refuse_damage(contents: bytes) -> None:
 
 
 def _refuse_code(archive: PT2ArchiveReader) -> None:
-    """`torch.export.load` falls back to plain pickle, so each pickle is first tried safely."""
+    """PyTorch's loader falls back to plain pickle, so each pickle is first tried safely."""
     names = archive.get_file_names()
     objects = (constants.CUSTOM_OBJ_FILENAME_PREFIX, constants.OPAQUE_OBJ_FILENAME_PREFIX)
     unsafe = (constants.AOTINDUCTOR_DIR, *(constants.CONSTANTS_DIR + kind for kind in objects))
