@@ -108,7 +108,8 @@ def call(command: Sequence[str | Path], folder: Path) -> str:
         raise QuantportError(
             f"The generated C did not build:\n$ {' '.join(map(str, command))}\n"
             f"{done.stderr[:_MESSAGE_LIMIT].rstrip()}\n"
-            "If the compiler is old or broken, take it off the PATH and zig is used instead. "
-            "Otherwise please report this with the model."
+            "If the disk is full, set TMPDIR to a folder with room. If the compiler is old or "
+            "broken, take it off the PATH and zig is used instead. Otherwise please report this "
+            "with the model."
         )
     return done.stdout.strip()
