@@ -40,6 +40,18 @@ def test_depthwise(seed):
     assert check(net, "cortex-m4", HOST, M4, calls=1).module.source.count("void qp_planes") > 8
 
 
+def test_pointwise_layers_read_their_input_where_it_lies():
+    """In chains of several strips, whose outputs overlap their inputs."""
+    net = Layers()
+    for dtype, widths in (INT8, (12, 4, 8, 3)), (INT16, (6, 20, 2, 5)):
+        x = net.input((1, 7, 11, widths[0]), dtype)
+        for outputs in widths[1:]:
+            x = net.conv(x, outputs, gain=4, bias=99, zero_point=0)
+        net.output(x)
+    net.output(net.conv(net.input((2, 1, 19, 4), INT16), 3, bias=2**33))
+    assert "= scratch;" not in check(net, "cortex-m4", HOST, M4, calls=1).module.source
+
+
 def test_long_depthwise_kernels():
     net = Layers()
     for kernel, stride, dilation in ((1, 81), 1, 1), ((2, 17), 2, 1), ((1, 33), 1, 2):

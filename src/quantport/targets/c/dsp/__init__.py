@@ -7,7 +7,7 @@ from quantport.targets.c.portable import PORTABLE
 
 DSP = InstructionSet(
     {
-        ir.Conv: [depthwise.depthwise, conv.dense, conv.patch_conv],
+        ir.Conv: [depthwise.depthwise, conv.dense, conv.pointwise, conv.patch_conv],
         ir.MatMul: [matmul.matmul],
         ir.Pool: [pool.pool],
     },

@@ -15,8 +15,11 @@ from quantport.targets.c.patches import Patches
 from quantport.targets.c.syntax import ctype, render
 from quantport.targets.c.unit import Unit
 from quantport.targets.c.weights import is_4_bit
+from quantport.targets.c.windows import Geometry
 
 _WORTH_A_LAST_BIAS = 16  # taps, from which stacking saves more than that addition costs
+_WORTH_WIDENING = 9  # output channels, from which an int16 copy of the input repays itself
+_STRIP_BYTES = 256  # of output for each call; the output keeps this far from the input
 
 
 def dense(op: ir.Conv, node: ir.Node, unit: Unit) -> Code | None:
@@ -41,6 +44,26 @@ def dense(op: ir.Conv, node: ir.Node, unit: Unit) -> Code | None:
     ]
     constants = _constants(op, multiplication, weights)
     return Code("dense", "\n".join(body), constants, multiplication.pending)
+
+
+def pointwise(op: ir.Conv, node: ir.Node, unit: Unit) -> Code | None:
+    """Pixels of whole words, which are multiplied where they lie."""
+    x, g = node.inputs[0], Geometry.of(op.window, node)
+    if x.dtype == ir.FLOAT32 or op.window != ir.Window() or op.groups > 1:
+        return None
+    product = replace(_product(op, node), narrow=x.dtype == ir.INT8)
+    if g.channels % product.taps or (product.narrow and g.output_channels >= _WORTH_WIDENING):
+        return None
+    product = replace(product, depth=g.channels, pitch=g.channels * x.dtype.itemsize)
+    epilogue = Epilogue.of_conv(op, node)
+    multiplication = Multiplication.of(product, epilogue, g.output_channels, 1, g.pixels)
+    tile, pixel = multiplication.tiles[0].pixels, multiplication.product.output_pitch
+    strip = tile * max(_STRIP_BYTES // (tile * pixel), 1)
+    multiply = multiplication.statements(unit, "weights", 0)
+    body = render("dsp/pointwise.c.j2", g=g, strip=strip, multiply=multiply)
+    weights = op.weight[:, 0, 0, widened_order(g.channels) if product.narrow else slice(None)]
+    constants = _constants(op, multiplication, weights)
+    return Code("conv", body, constants, multiplication.pending * strip, g.overlaps(strip))
 
 
 def patch_conv(op: ir.Conv, node: ir.Node, unit: Unit) -> Code | None:
