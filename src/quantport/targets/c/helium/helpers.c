@@ -2,6 +2,9 @@
 #if !defined(__GNUC__) || !defined(__ARM_FEATURE_MVE) || defined(__ARM_BIG_ENDIAN)
 #error "This file needs little-endian Helium: use GCC or Clang with -mcpu=cortex-m55 -mfloat-abi=hard."
 #endif
+#ifdef __ARM_RWPI
+#error "These kernels use r9, which this build reserves. Compile the model for the target c."
+#endif
 #if __has_attribute(no_stack_protector)
 #define QP_HELIUM __attribute__((naked, noinline, no_instrument_function, no_stack_protector)) static
 #else
