@@ -1,17 +1,18 @@
-"""Keeps the time that `torch.export` takes in proportion to the model.
+"""Keeps the time that `torch.export` and PT2E take in proportion to the model.
 
-Both measures replace private parts of PyTorch while they last, and change no result.
+These measures replace private parts of PyTorch while they last, and change no result.
 """
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import is_fake
 from torch.export import _trace, exported_program
@@ -28,6 +29,27 @@ def quick_tracing() -> Iterator[None]:
         _recurrence_by_shape(),
         _signature_read_once(_trace),
         _signature_read_once(exported_program),
+    ):
+        yield
+
+
+@contextmanager
+def quick_naming() -> Iterator[None]:
+    """For PT2E, which counts from zero again to find each observer or scale a free name."""
+    counts: dict[str, int] = defaultdict(int)
+
+    def next_free(prefix: str, module: nn.Module) -> str:
+        while hasattr(module, name := f"{prefix}{counts[prefix]}"):
+            counts[prefix] += 1
+        return name
+
+    def namer(prefix: str) -> Callable[[nn.Module], str]:
+        return partial(next_free, prefix.replace(".", "_"))
+
+    name = "get_new_attr_name_with_prefix"
+    with (
+        patch(f"torch.ao.quantization.fx.prepare.{name}", namer, create=True),
+        patch(f"torchao.quantization.pt2e.utils.{name}", namer, create=True),
     ):
         yield
 

@@ -11,6 +11,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from quantport import samples
 from quantport.errors import QuantportError
+from quantport.export_speed import quick_naming
 from quantport.limits import check_model, check_program, check_results
 from quantport.origins import remember_origin
 from quantport.quantization import capture
@@ -62,10 +63,12 @@ def quantize(
     batches = samples.batches(items, slots_of(program))
     # Ours first: prepare_pt2e starts by folding whatever batch norms it finds, valid or not.
     module = quantizer.transform_for_annotation(float_module(program))
-    prepared = prepare_pt2e(module, quantizer)
+    with quick_naming():
+        prepared = prepare_pt2e(module, quantizer)
     has_ranges = any(isinstance(each, ActivationObserver) for each in prepared.modules())
     _calibrate(prepared, batches if has_ranges else islice(batches, 1))  # one shows the weights
-    converted = convert_pt2e(prepared)
+    with quick_naming():
+        converted = convert_pt2e(prepared)
     # A new module takes only the tensors that the graph still reads.
     quantized = GraphModule(converted, converted.graph).eval().requires_grad_(False)
     remember_origin(quantized, program)
