@@ -1,8 +1,17 @@
+import gc
 import random
 import sys
 import zlib
 
 import pytest
+
+# Tracing makes millions of objects, and at the default threshold a tenth of the time is collection.
+gc.set_threshold(100_000)
+
+
+def pytest_itemcollected(item):
+    if (quick := item.get_closest_marker("quick")) and item.callspec.id not in quick.args:
+        item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

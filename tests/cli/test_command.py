@@ -69,6 +69,7 @@ def test_the_options_are_those_of_quantize():
     assert written() == from_python(quantized)
 
 
+@pytest.mark.quick("False-layout0", "True-layout1")
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("already_quantized", [False, True])
 def test_a_dynamic_batch_becomes_one(already_quantized, layout):

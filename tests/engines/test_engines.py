@@ -52,13 +52,8 @@ def test_state_carries_over_until_reset(where, compiler):
     check(start(STATEFUL, where, compiler))
 
 
-@pytest.mark.parametrize(
-    "where",
-    [
-        *(quick := ["host", "cortex-m0plus", "cortex-m55"]),
-        *(pytest.param(core, marks=pytest.mark.slow) for core in CORES if core not in quick),
-    ],
-)
+@pytest.mark.quick("host", "cortex-m0plus", "cortex-m55")
+@pytest.mark.parametrize("where", ["host", *CORES])
 def test_pip_alone_is_enough(where, monkeypatch, tmp_path):
     (tmp_path / "qemu-system-arm").symlink_to(shutil.which("qemu-system-arm"))
     monkeypatch.setenv("PATH", str(tmp_path))

@@ -8,8 +8,7 @@ from quantport.frontend import capture, is_quantized
 from support.cadence import PATTERNS, pattern
 from support.quantized import Lambda, calls
 
-# The quick suite takes every pattern to the IR, and these to the real engines too.
-EVERYWHERE = ("keyword", "conv16")
+TARGETS = ["cortex-m4", "onnx", "executorch", "cadence"]
 
 
 @pytest.mark.parametrize("name", PATTERNS)
@@ -22,10 +21,9 @@ def test_a_fused_graph_runs_on_the_cpu_and_lowers(name):
     )
 
 
-@pytest.mark.parametrize("target", ["cortex-m4", "onnx", "executorch", "cadence"])
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[] if x in EVERYWHERE else pytest.mark.slow) for x in PATTERNS]
-)
+@pytest.mark.quick(*(f"keyword-{target}" for target in TARGETS))
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", PATTERNS)
 def test_a_fused_graph_is_a_source_for_each_target(name, target):
     case = pattern(name)
     case.assert_faithful(qp.compile(case.fused, target=target))

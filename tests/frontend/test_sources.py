@@ -52,6 +52,7 @@ def network():
     ).eval()
 
 
+@pytest.mark.quick("xnnpack per channel", "arm")
 @pytest.mark.parametrize(
     "quantizer",
     [xnnpack, lambda: xnnpack(is_per_channel=True), arm],

@@ -38,6 +38,7 @@ def side_by_side(layers, before=lambda x: x):
     return Model(forward, layers=nn.ModuleList(layers))
 
 
+@pytest.mark.quick("lstm-a8w8", "gru-a16w8", "rnn-a8w8")
 @pytest.mark.parametrize("scheme", ["a8w8", "a16w8"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_form_holds(kind, scheme):

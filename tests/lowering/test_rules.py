@@ -47,6 +47,7 @@ def random_convolution(dims):
     return lambda x: activation(convolve(x, weight(), bias, stride, padding, dilation, groups)), [x]
 
 
+@pytest.mark.quick("1-a8", "2-a16")
 @widths
 @pytest.mark.parametrize("dims", [1, 2])
 def test_convolution(dims, dtype):
@@ -206,6 +207,7 @@ def test_unsigned_codes():
     assert_lowered([random_convolution(2), (torch.add, [draw(9), draw(9)])], torch.uint8)
 
 
+@pytest.mark.quick("1-a16", "2-a8")
 @widths
 @pytest.mark.parametrize("dims", [1, 2])
 def test_transposed_convolution(dims, dtype):

@@ -141,6 +141,7 @@ def streaming(function):
     )
 
 
+@pytest.mark.quick("windows", "rings", "recurrent")
 @pytest.mark.parametrize("kind", STREAMS)
 def test_state_carries_over_until_reset(kind):
     parts = nn.ModuleList(map(streaming, STREAMS[kind]))

@@ -122,6 +122,7 @@ def check(seed, targets):
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.quick("0", "2", "4", "6", "8")  # one for each target
 @pytest.mark.parametrize("seed", range(10))
 def test_random_graph(seed):
     check(seed, [TARGETS[seed % len(TARGETS)]])

@@ -14,6 +14,7 @@ HOST, M4 = sanitized(optimization="-O0"), strict("cortex-m4")
 SAME = ir.Window((3, 3), padding=((1, 1), (1, 1)))
 
 
+@pytest.mark.quick("0", "1")
 @pytest.mark.parametrize("seed", range(4))
 def test_convolutions(seed):
     net = Layers(seed)
@@ -26,6 +27,7 @@ def test_convolutions(seed):
     check(net, "cortex-m4", HOST, M4, calls=1)
 
 
+@pytest.mark.quick("0", "1")
 @pytest.mark.parametrize("seed", range(3))
 def test_depthwise(seed):
     net = Layers(seed)

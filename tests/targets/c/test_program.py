@@ -74,6 +74,7 @@ def test_a_scan_is_a_loop():
     assert short.count("\n") == long.count("\n")
 
 
+@pytest.mark.quick("0-c", "0-cortex-m4", "1-c")
 @pytest.mark.parametrize("target", ["c", "cortex-m4"])
 @pytest.mark.parametrize("seed", range(2))
 def test_chains_whose_outputs_overlap_their_inputs(target, seed):

@@ -72,6 +72,7 @@ def test_the_targets_are_the_accelerators_that_vela_knows():
     assert sorted(NPUS) == sorted(Accelerator.member_list())
 
 
+@pytest.mark.quick("ethos-u55-32", "ethos-u65-512", "ethos-u85-2048")
 @pytest.mark.parametrize("target", NPUS)
 def test_every_accelerator_compiles_with_executorchs_defaults(target, program):
     _, _, system, mode = configure(target, {})
@@ -84,6 +85,7 @@ def test_every_accelerator_compiles_with_executorchs_defaults(target, program):
     assert {"stem", "body"} <= {layer.layer for layer in report.layers}
 
 
+@pytest.mark.quick("ours-a8w8", "arms-a16w8")
 @pytest.mark.parametrize("scheme", ["a8w8", "a16w8"])
 @pytest.mark.parametrize("quantize", [qp.quantize, arm_quantize], ids=["ours", "arms"])
 def test_a_residual_block_is_exact_and_its_sum_is_one_operation(quantize, scheme):

@@ -17,6 +17,7 @@ from support.quantized import Lambda, snr
 pytestmark = pytest.mark.parametrize("target", ["onnx", "executorch"])
 
 
+@pytest.mark.quick("a16w8-onnx", "a8w4-executorch")
 @pytest.mark.parametrize("scheme", ["a16w8", "a8w4"])
 def test_static_schemes_with_channels_last(target, scheme):
     x = torch.randn(4, 3, 8, 8).to(memory_format=torch.channels_last)

@@ -19,7 +19,7 @@ class ExportedBuild(Build):
         signature = program.graph_signature
         values = {node.name: node.meta.get("val") for node in program.graph.nodes}
         self.request, self.name = request, request.name
-        self.examples = [np.array(x.detach(), order="C") for x in request.program.examples]
+        self.examples = [np.array(x.detach().numpy(), order="C") for x in request.program.examples]
         self.input_values: list[Tensor] = [values[name] for name in signature.user_inputs]
         names = _input_names(request.program.original)
         self.axis_names = _axis_names(names, self.input_values)
