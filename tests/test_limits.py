@@ -41,6 +41,12 @@ def test_too_large_an_activation_is_refused_before_calibrating():
         qp.quantize(program, [])
 
 
+def test_a_module_stops_at_its_first_oversized_result():
+    model = nn.Sequential(Lambda(lambda x: x.expand(2**20, 2**10)), NeverRun()).eval()
+    with pytest.raises(qp.QuantportError, match=r"^'0' has a tensor of 1,073,741,824"):
+        qp.quantize(model, [torch.ones(1, 2**10)])
+
+
 def test_a_shared_layer_counts_each_time():
     with pytest.raises(qp.QuantportError, match="5,001 layers"):
         qp.quantize(nn.Sequential(*[NeverRun()] * 5001).eval(), [torch.ones(1, 2)])

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
-from torch import Tensor, fx, nn
+from torch import Tensor, fx, jit, nn
 from torch.export import ExportedProgram
 
 from quantport.errors import QuantportError
@@ -41,6 +42,19 @@ def check_results(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if isinstance(value := node.meta.get("val"), Tensor):
             check_tensor(layer_name(node), [size for size in value.shape if isinstance(size, int)])
+
+
+def check_as_it_runs(model: nn.Module) -> nn.Module:
+    """Makes `model` stop at the first layer whose result is too large."""
+
+    def check(layer: str, _module: nn.Module, _inputs: object, result: object) -> None:
+        if isinstance(result, Tensor):
+            check_tensor(layer, result.shape)
+
+    for name, module in model.named_modules():
+        if not isinstance(module, jit.ScriptModule):  # which takes no hooks
+            module.register_forward_hook(partial(check, name or type(model).__name__))
+    return model
 
 
 def check_tensor(layer: str, shape: Sequence[int]) -> None:

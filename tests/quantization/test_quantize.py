@@ -185,6 +185,15 @@ def test_bad_data(data, message):
         qp.quantize(network(), data)
 
 
+@pytest.mark.parametrize("scheme", ["a8w8", "a16w8"])
+@pytest.mark.parametrize("part", ["weight", "bias"])
+def test_a_bad_parameter_is_blamed_on_its_own_layer(part, scheme):
+    model = nn.Sequential(nn.Conv1d(2, 3, 1), nn.ReLU()).eval()
+    getattr(model[0], part).data[1] = torch.nan
+    with pytest.raises(qp.QuantportError, match=r"'0'.*not finite"):
+        qp.quantize(model, torch.randn(4, 2, 5), scheme)
+
+
 def test_bad_models():
     x, broken = torch.randn(4, 1, 4, 4), network()
     broken.head.weight.data[0, 0] = torch.nan

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from quantport.errors import QuantportError
 from quantport.export_speed import quick_tracing
+from quantport.limits import check_as_it_runs
 from quantport.quantization.assignments import Place, assigned_buffers, write_in_place
 from quantport.quantization.calling import Arguments, Signature
 from quantport.quantization.exported import EVAL_FIRST, slots_of
@@ -71,7 +72,11 @@ def _example(model: nn.Module, first: Item) -> tuple[Arguments, Any]:
     errors = []
     for example in Signature.of(model).readings(first):
         try:
+            # A run of its own, since hooks take some layers off their usual path.
+            _run(check_as_it_runs(_copy(model)), example)
             return example, _run(_copy(model), example)
+        except QuantportError:
+            raise
         except Exception as error:
             errors.append(error)
     arrays = [x for x in pytree.tree_leaves(first.values) if hasattr(x, "shape")]

@@ -30,6 +30,11 @@ class Observer(ObserverBase):
             "check the model's weights, and that the data is scaled as in training"
         )
 
+    def _finite(self, x: Tensor) -> Tensor:
+        if not x.isfinite().all():
+            raise self._not_finite()
+        return x.detach()
+
     def _never_ran(self) -> QuantportError:
         return QuantportError(
             f"layer '{self.layer}' has seen no data; run the prepared model before convert_pt2e"
@@ -115,7 +120,7 @@ class WeightObserver(Observer):
         self.uses: list[tuple[Observer, BiasObserver | None]] = []  # input and bias of each call
 
     def forward(self, x: Tensor) -> Tensor:
-        self.weight = x.detach().clone()
+        self.weight = self._finite(x).clone()
         return x
 
     def _rows(self) -> Tensor:
@@ -125,8 +130,6 @@ class WeightObserver(Observer):
 
     def calculate_qparams(self, **_: Any) -> tuple[Tensor, Tensor]:
         rows = self._rows()
-        if not rows.isfinite().all():
-            raise self._not_finite()
         scale = rows.abs().amax(1) / self.grid.high
         # A dead channel gets a scale that keeps its multiplier near those of the others.
         scale = scale.clamp(min=max((float(scale.max()) or 1.0) * 2**-16, _SMALLEST_SCALE))
@@ -146,7 +149,7 @@ class BiasObserver(Observer):
         self.bias: Tensor | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        self.bias = x.detach()
+        self.bias = self._finite(x)
         return x
 
     def calculate_qparams(self, **_: Any) -> tuple[Tensor, Tensor]:
