@@ -1,4 +1,4 @@
-"""Respells matrix products as `linear` or `matmul`, and opens attention up for calibration."""
+"""Respells matrix products as `linear` or `matmul`, and opens compounds up for calibration."""
 
 import math
 from collections.abc import Callable, Container
@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from quantport.quantization import distances
 from quantport.quantization.graphs import (
     Writer,
     argument,
@@ -114,14 +115,28 @@ def _einsum_terms(equation: str, ranks: list[int]) -> list[str] | None:
     return terms if all(len(set(term)) == len(term) for term in terms) else None
 
 
-def _added_product(write: Writer, node: Node, varying: Container[Node]) -> Node | None:
+def _added_product(write: Writer, node: Node, varying: Container[Node]) -> Node:
     """beta * offset + alpha * (a @ b)"""
     offset, a, b = (argument(node, formal.name) for formal in schema_arguments(node)[:3])
-    if (argument(node, "alpha"), argument(node, "beta")) != (1, 1):
-        return None
+    alpha, beta = argument(node, "alpha"), argument(node, "beta")
+    if (alpha, beta) != (1, 1):
+        product = write(aten.mul.Tensor, write(aten.matmul.default, a, b), alpha)
+        if beta == 0:  # the offset may then hold anything, even NaN
+            return product
+        return write(aten.add.Tensor, product, write(aten.mul.Tensor, offset, beta))
     if _is_matrix_of_weights(b, varying) and offset not in varying and offset.meta["val"].ndim == 1:
         return write(aten.linear.default, a, _transposed(b), offset)
     return write(aten.add.Tensor, write(aten.matmul.default, a, b), offset)
+
+
+def _bilinear(write: Writer, node: Node, varying: Container[Node]) -> Node:
+    """(weight @ b) @ a + bias"""
+    a, b, weight, bias = (argument(node, formal.name) for formal in schema_arguments(node))
+    rows = write(aten.linear.default, b, write(aten.flatten.using_ints, weight, 0, 1))
+    matrix = write(aten.unflatten.int, rows, -1, list(weight.meta["val"].shape[:2]))
+    column = write(aten.matmul.default, matrix, write(aten.unsqueeze.default, a, -1))
+    result = write(aten.squeeze.dim, column, -1)
+    return write(aten.add.Tensor, result, bias) if bias else result
 
 
 def _product(write: Writer, node: Node, varying: Container[Node]) -> Node | None:
@@ -153,6 +168,9 @@ _STAGES: tuple[dict[str, Rule], ...] = (
         "einsum": _einsum,
         "addmm": _added_product,
         "baddbmm": _added_product,
+        "bilinear": _bilinear,
+        "cosine_similarity": distances.cosine_similarity,
+        "pairwise_distance": distances.pairwise_distance,
     },
-    {"matmul": _product, "mm": _product},
+    {"matmul": _product, "mm": _product, "linalg_vector_norm": distances.vector_norm},
 )
