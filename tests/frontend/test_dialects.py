@@ -11,6 +11,9 @@ from support.quantized import Lambda, calls
 TARGETS = ["cortex-m4", "onnx", "executorch", "cadence"]
 
 
+@pytest.mark.quick(
+    "keyword", "matmul", "image", "layer_norm", "add_cat", "softmax", "conv16", "w8a32_gru"
+)
 @pytest.mark.parametrize("name", PATTERNS)
 def test_a_fused_graph_runs_on_the_cpu_and_lowers(name):
     case = pattern(name)

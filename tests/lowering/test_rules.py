@@ -146,6 +146,7 @@ def random_pool(dims, kind):
     return pool, [draw(*batch(), 3, *some(dims, 7, 12))]
 
 
+@pytest.mark.quick("max-a8", "avg-a8", "avg-a16")
 @widths
 @pytest.mark.parametrize("kind", ["max", "avg"])
 def test_pooling(kind, dtype):

@@ -185,6 +185,7 @@ def test_a_fault_in_tosa(layer, monkeypatch):
     assert verify(build_of(classifier(), "tosa"), IMAGES).departure.layer == layer
 
 
+@pytest.mark.quick("a8w8-1")
 @pytest.mark.parametrize(("scheme", "gain"), [("a8w8", 1), ("a16w8", 8)])
 def test_a_recurrent_layer_rounds_inside(scheme, gain, monkeypatch):
     """With large weights it amplifies that rounding many times over, which is still no fault."""

@@ -72,6 +72,7 @@ def test_fences_catch_a_stray_access(fenced, body, fault):
         fenced(net, stray)
 
 
+@pytest.mark.quick("0", "1")
 @pytest.mark.parametrize("seed", range(3))
 def test_convolutions(fenced, seed):
     net = Layers(seed)

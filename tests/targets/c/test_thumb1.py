@@ -44,6 +44,7 @@ def any_sum(net, multiplier=2**30, shift=10):
     return ir.Map(total.rescale(ir.Rescale(*narrow, *ends)))
 
 
+@pytest.mark.quick("0", "1")
 @pytest.mark.parametrize("seed", range(3))
 def test_convolutions(seed):
     net = Layers(seed)

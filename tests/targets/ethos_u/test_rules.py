@@ -85,7 +85,7 @@ def refused_cases():
     yield U55, "accumulator", biased, net.input((1, 1, 1, 1), INT16)
 
 
-@pytest.mark.parametrize("case", refused_cases(), ids=lambda case: case[1])
+@pytest.mark.parametrize("case", list(refused_cases()), ids=lambda case: case[1])
 def test_what_an_npu_lacks_is_refused_by_layer(case):
     accelerator, cause, op, *inputs = case
     graph = ir.Graph(list(map(ir.Port, dict.fromkeys(inputs))))
