@@ -25,6 +25,7 @@ def test_the_chip_is_as_accurate_as_the_float_model(accuracies):
     assert Path("build/digits/digits.c").exists()
 
 
+@pytest.mark.slow
 def test_training_recovers_what_4_bit_weights_lost(accuracies):
     ideal, calibrated, trained = accuracies("qat.py")
     assert trained - calibrated > (ideal - calibrated) / 2 > 0

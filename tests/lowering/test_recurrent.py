@@ -127,6 +127,7 @@ def test_code_does_not_grow_with_the_sequence_and_only_the_input_takes_memory(tm
     assert memory[1] - memory[0] == 200 * 2
 
 
+@pytest.mark.slow
 def test_the_work_of_compiling_does_not_grow_with_the_sequence():
     def python_calls(steps):
         samples = noise((1, steps, 3), count=1)

@@ -261,6 +261,7 @@ def network(seed):
     return net
 
 
+@pytest.mark.quick("gcc", "clang")
 @pytest.mark.parametrize("compiler", ["gcc", "clang", "zig"])
 def test_every_compiler_and_level(compiler):
     runners = [qemu(compiler, level) for level in ("-O0", "-Os", "-O2", "-O3")]

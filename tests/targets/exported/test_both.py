@@ -25,6 +25,7 @@ def test_static_schemes_with_channels_last(target, scheme):
     agrees(qp.quantize(model, [x], scheme), target, x, integer_only=True)
 
 
+@pytest.mark.quick("executorch")
 def test_xnnpack_quantizer(target):
     x = torch.randn(3, 4)
     agrees(exported.with_quantizer(exported.AddLinearClamp(), x, exported.xnnpack()), target, x)

@@ -39,6 +39,7 @@ def snr(expected, actual):
     return 10 * torch.log10(expected.square().sum() / (expected - actual).square().sum())
 
 
+@pytest.mark.quick("a8w8-plain", "a16w8-inplace")
 @pytest.mark.parametrize("inplace", [False, True], ids=["plain", "inplace"])
 @pytest.mark.parametrize("scheme", ["a8w8", "a16w8"])
 def test_every_activation(scheme, inplace):
