@@ -83,10 +83,13 @@ class Conv(SingleOp):
     zero_point: int = 0
     rescale: Rescale | None = None
 
-    def bound(self, dtype: np.dtype) -> int:
-        """No partial sum, in any order, is larger than this, whatever the input."""
+    def channel_bounds(self, dtype: np.dtype) -> np.ndarray:
+        """No partial sum of a channel, in any order, is larger, whatever the input."""
         weights = np.abs(self.weight.astype(np.int16)).sum(axis=(1, 2, 3), dtype=np.int64)
-        return int((weights * _magnitude(dtype, self.zero_point) + np.abs(self.bias)).max())
+        return weights * _magnitude(dtype, self.zero_point) + np.abs(self.bias)
+
+    def bound(self, dtype: np.dtype) -> int:
+        return int(self.channel_bounds(dtype).max())
 
     def infer(self, x: Tensor) -> Type:
         _check_activation(x, 4, self.zero_point)

@@ -51,8 +51,10 @@ def pointwise(op: ir.Conv, node: ir.Node, unit: Unit) -> Code | None:
     x, g = node.inputs[0], Geometry.of(op.window, node)
     if x.dtype == ir.FLOAT32 or op.window != ir.Window() or op.groups > 1:
         return None
+    if x.dtype == ir.INT8 and g.output_channels >= _WORTH_WIDENING:
+        return None
     product = replace(_product(op, node), narrow=x.dtype == ir.INT8)
-    if g.channels % product.taps or (product.narrow and g.output_channels >= _WORTH_WIDENING):
+    if g.channels % product.taps:
         return None
     product = replace(product, depth=g.channels, pitch=g.channels * x.dtype.itemsize)
     epilogue = Epilogue.of_conv(op, node)

@@ -48,10 +48,7 @@ class Finish:
         if finish or not rescale or epilogue.accumulator != ir.INT32 or size not in _STORES:
             return finish
         # By channel, since one with a tiny factor may well have a huge bias.
-        low, high = ir.limits(node.inputs[0].dtype)
-        weights = np.abs(op.weight.astype(np.int64)).sum(axis=(1, 2, 3))
-        bounds = weights * max(high - op.zero_point, op.zero_point - low) + np.abs(op.bias)
-        if np.any(bounds << _own_shifts(rescale)[1] >= 2**31):
+        if np.any(op.channel_bounds(node.inputs[0].dtype) << _own_shifts(rescale)[1] >= 2**31):
             return None
         return cls(2 * rescale.zero_point + 1, 1, rescale.low, rescale.high, size, None, True)
 
