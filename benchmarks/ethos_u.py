@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import quantport as qp
-from quantport.quiet import quiet_libraries
+from quantport.pytorch.quiet import quiet_libraries
 from quantport.targets.ethos_u.vela import read_results
 
 ARM_SCHEMES = {

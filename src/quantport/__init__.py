@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from quantport.errors import QuantportError
-from quantport.quiet import quiet_libraries
+from quantport.pytorch.quiet import quiet_libraries
 
 if TYPE_CHECKING:
-    from quantport.artifact import Artifact, compile
-    from quantport.ops import register_ops
-    from quantport.ops.translations import onnx_translations
-    from quantport.quantization import Quantizer, quantize
+    from quantport.api import Artifact, compile
+    from quantport.pytorch.ops import register_ops
+    from quantport.pytorch.ops.translations import onnx_translations
+    from quantport.pytorch.quantization import Quantizer, quantize
     from quantport.targets.interface import TensorSpec
 
 __all__ = [
@@ -26,13 +26,13 @@ __all__ = [
 
 # Loaded on first use, so that the command starts without waiting for PyTorch.
 _HOMES = {
-    "Artifact": "artifact",
-    "Quantizer": "quantization",
+    "Artifact": "api",
+    "Quantizer": "pytorch.quantization",
     "TensorSpec": "targets.interface",
-    "compile": "artifact",
-    "onnx_translations": "ops.translations",
-    "quantize": "quantization",
-    "register_ops": "ops",
+    "compile": "api",
+    "onnx_translations": "pytorch.ops.translations",
+    "quantize": "pytorch.quantization",
+    "register_ops": "pytorch.ops",
 }
 
 

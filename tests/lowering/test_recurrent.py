@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import quantport as qp
-from quantport.export_speed import quick_tracing
+from quantport.pytorch.speed import quick_tracing
 from support.lowering import rounded
 from support.sequences import Model, assert_faithful, loops, noise, outputs, whole
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import quantport as qp
-from quantport.nodes import layer_name
+from quantport.pytorch.nodes import layer_name
 from quantport.targets import Target
 from support.quantized import Lambda
 

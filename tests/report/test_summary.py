@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import quantport as qp
-from quantport.frontend import capture
+from quantport.pytorch.capture import capture
 from quantport.report import check_fit, summarize
 from quantport.report.page.drawing import boxes
 from quantport.targets.interface import Buffer, Costs, LayerCost, Request, TensorSpec

@@ -11,10 +11,10 @@ from torch import nn
 
 import quantport as qp
 from quantport import ir
-from quantport.frontend import capture
+from quantport.pytorch.capture import capture
 from quantport.report import verify
+from quantport.targets import c as c_target
 from quantport.targets import find_target, integer
-from quantport.targets.c import target as c_target
 from quantport.targets.interface import Request
 from support.quantized import Lambda
 

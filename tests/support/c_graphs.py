@@ -3,7 +3,7 @@
 import numpy as np
 
 from quantport import ir
-from quantport.targets.c.generator import generate
+from quantport.codegen.generator import generate
 from support.strict import run_sanitized, strict_core
 
 

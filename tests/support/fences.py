@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass, replace
 
-from quantport.targets.c.kernel import Code, InstructionSet, names
-from quantport.targets.c.syntax import ctype
+from quantport.codegen.kernel import Code, InstructionSet, names
+from quantport.codegen.syntax import ctype
 
 _FAR, _APART = 0x8800_0000, 0x10_0000
 _HELPERS = {

@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 from quantport.cli import compile, doctor, ops, targets, verify
 from quantport.errors import QuantportError
-from quantport.quiet import quiet_libraries
+from quantport.pytorch.quiet import quiet_libraries
 
 # Each has a docstring for --help, `add_arguments(parser)` and `run(arguments) -> exit status`.
 _SUBCOMMANDS = {

@@ -64,12 +64,12 @@ def build(arguments: Namespace, samples: Path | None = None) -> "qp.Artifact":
         if not nearest.is_dir():
             raise QuantportError(f"{nearest} is a file; give --output a folder")
     with working(f"Loading {arguments.model}"):
-        from quantport import frontend
         from quantport.cli.programs import examples_of, with_tensor_inputs
-        from quantport.origins import remember_origin
+        from quantport.pytorch import capture
+        from quantport.pytorch.origins import remember_origin
 
-        program = frontend.load(arguments.model)
-    if not frontend.is_quantized(program):
+        program = capture.load(arguments.model)
+    if not capture.is_quantized(program):
         module = with_tensor_inputs(
             _quantized(program, arguments.calibration or samples, arguments)
         )

@@ -6,7 +6,7 @@ from pathlib import Path
 from quantport.cli import building
 from quantport.cli.terminal import note, working
 from quantport.errors import QuantportError
-from quantport.libraries import LAYOUTS, require_library
+from quantport.targets.libraries import LAYOUTS, require_library
 
 
 def add_arguments(parser: ArgumentParser) -> None:

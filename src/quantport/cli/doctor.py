@@ -6,8 +6,8 @@ from importlib.metadata import version
 from platform import python_version
 
 from quantport.errors import QuantportError
-from quantport.extras import install_command, is_installed
 from quantport.targets import TARGETS
+from quantport.targets.extras import install_command, is_installed
 
 
 def add_arguments(parser: ArgumentParser) -> None:

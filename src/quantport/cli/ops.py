@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from quantport.ops import OPERATORS
+    from quantport.pytorch.ops import OPERATORS
 
     operators = [OPERATORS[name] for name in sorted(OPERATORS)]
     taken = [(f"`{op.name}`", *_FATES[op.form.name]) for op in operators if not op.reason]

@@ -6,8 +6,8 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.fx.graph import CodeGen
 
-from quantport.quantization.exported import slots_of
-from quantport.samples import Slot
+from quantport.pytorch.quantization.exported import slots_of
+from quantport.pytorch.samples import Slot
 
 
 def with_tensor_inputs(module: GraphModule) -> GraphModule:

@@ -9,7 +9,7 @@ from torch import fx
 
 from quantport import ir
 from quantport.errors import QuantportError
-from quantport.frontend import layer_name
+from quantport.pytorch.capture import layer_name
 
 Body = Callable[..., ir.Expr]  # takes an element of each input
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantport import ir, recurrence
+from quantport import ir
 from quantport.ir.expr import INTERPOLATION_BITS, INTERPOLATION_POINTS
 from quantport.lowering import floats
 from quantport.lowering.builder import Builder
+from quantport.pytorch import recurrence
 
 SUM_BITS = 16  # of a weighted sum
 TANH_BITS = 15 + INTERPOLATION_BITS

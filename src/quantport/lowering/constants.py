@@ -7,10 +7,10 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from quantport.frontend import arguments
 from quantport.lowering.builder import Builder
 from quantport.lowering.registry import REARRANGING
 from quantport.lowering.values import Constant, Encoding, Value
+from quantport.pytorch.capture import arguments
 
 decomposed = torch.ops.quantized_decomposed
 DEQUANTIZERS = (

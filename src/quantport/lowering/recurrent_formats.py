@@ -11,8 +11,8 @@ from quantport.lowering.builder import Builder
 from quantport.lowering.cells import CELL_GAIN, SUM_BITS, TABLE_BITS, TANH_BITS
 from quantport.lowering.grid import Grid
 from quantport.lowering.values import Constant, Floats, Quantized, Value, small_integers
-from quantport.nodes import arguments
-from quantport.recurrence import LSTM, RELU, Call
+from quantport.pytorch.nodes import arguments
+from quantport.pytorch.recurrence import LSTM, RELU, Call
 
 # Over the calibrated range of a hidden state: PyTorch does not clip it between steps.
 HEADROOM = 4

@@ -15,9 +15,6 @@ from torch.utils import _pytree as pytree
 import quantport.lowering.rules  # noqa: F401 (registers them)
 from quantport import ir
 from quantport.errors import QuantportError
-from quantport.export_speed import quick_tracing
-from quantport.frontend import Program, arguments
-from quantport.limits import check_tensor
 from quantport.lowering import boundary
 from quantport.lowering.builder import Builder
 from quantport.lowering.constants import fold, is_constant
@@ -25,7 +22,10 @@ from quantport.lowering.counting import INTEGERS, WIDE, count
 from quantport.lowering.curve import is_pointwise, trace_curve
 from quantport.lowering.registry import RULES
 from quantport.lowering.values import Constant, Quantized, Value
-from quantport.nodes import layer_name, written_state
+from quantport.pytorch.capture import Program, arguments
+from quantport.pytorch.limits import check_tensor
+from quantport.pytorch.nodes import layer_name, written_state
+from quantport.pytorch.speed import quick_tracing
 
 _FRAMES_PER_NODE = 10
 

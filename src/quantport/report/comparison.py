@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from quantport.errors import QuantportError
-from quantport.origins import Snapshot
+from quantport.pytorch.origins import Snapshot
+from quantport.pytorch.samples import Samples, Slot, batches, items
 from quantport.report.accuracy import Loss, advise, labels_in, measure_losses, score
 from quantport.report.agreement import Findings, check_target, walked_graph
 from quantport.report.layers import Layer, layers_of, module_of
 from quantport.report.replay import Calls
 from quantport.report.tally import tallies
 from quantport.report.verification import Accuracy, LayerResult, OutputResult, Verification
-from quantport.samples import Samples, Slot, batches, items
 from quantport.targets.interface import Build
 
 _NO_FLOAT_MODEL = (

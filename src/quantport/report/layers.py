@@ -9,10 +9,10 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
-from quantport.nodes import arguments, layer_name, written_state
-from quantport.ops.canonical import CANONICAL, DEQUANTIZERS
-from quantport.quantization import operators
-from quantport.quantization.graphs import first_operand, operator_name
+from quantport.pytorch.nodes import arguments, layer_name, written_state
+from quantport.pytorch.ops.canonical import CANONICAL, DEQUANTIZERS
+from quantport.pytorch.quantization import operators
+from quantport.pytorch.quantization.graphs import first_operand, operator_name
 
 QUANTIZERS = CANONICAL - DEQUANTIZERS
 _MOVES = operators.SELECTING | operators.PADDING | operators.CASTS | {"getitem", "copy"}

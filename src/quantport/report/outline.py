@@ -9,9 +9,9 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
-from quantport.nodes import layer_name
-from quantport.ops.canonical import CANONICAL
-from quantport.quantization.graphs import operator_name
+from quantport.pytorch.nodes import layer_name
+from quantport.pytorch.ops.canonical import CANONICAL
+from quantport.pytorch.quantization.graphs import operator_name
 from quantport.report.layers import layers_of, module_of, operands, output_nodes, varying_nodes
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, InputSpec, OutputKind
 
-from quantport.nodes import written_state
+from quantport.pytorch.nodes import written_state
 
 Calls = Sequence[Sequence[Tensor]]  # the inputs, or the outputs, of each call in turn
 

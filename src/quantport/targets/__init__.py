@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from quantport.errors import QuantportError
-from quantport.extras import require_extra
+from quantport.targets.extras import require_extra
 
 if TYPE_CHECKING:
     from quantport.targets.interface import Build, Request
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Target:
-    module: str  # under `quantport.targets`; it defines `build(request)`
+    module: str  # under `quantport`; it defines `build(request)`
     summary: str
     options: tuple[str, ...] = ()  # the further keywords that `compile` takes for it
     extra: str | None = None
@@ -22,28 +22,35 @@ class Target:
     def build(self, request: "Request") -> "Build":
         if self.extra:
             require_extra(self.extra, f"target {request.target!r}")
-        return import_module(f"{__name__}.{self.module}").build(request)
+        return import_module(f"quantport.{self.module}").build(request)
 
 
 ETHOS_U_MACS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
 VELA_OPTIONS = ("system_config", "memory_mode", "vela_config")
 
 TARGETS = {
-    "reference": Target("reference", "the integer IR as text, run by NumPy"),
-    "c": Target("c", "portable C99, run on this machine"),
-    "cortex-m0plus": Target("c", "C for Cortex-M0+, run on Unicorn"),
-    "cortex-m4": Target("c", "C with DSP kernels for Cortex-M4, run on Unicorn"),
-    "cortex-m7": Target("c", "C with DSP kernels for Cortex-M7, run on Unicorn"),
-    "cortex-m33": Target("c", "C with DSP kernels for Cortex-M33, run on Unicorn"),
-    "cortex-m55": Target("c", "C with Helium kernels for Cortex-M55, run on QEMU"),
-    "cortex-m85": Target("c", "C with Helium kernels for Cortex-M85, run on QEMU"),
-    "onnx": Target("onnx", "QDQ ONNX, run by ONNX Runtime", extra="onnx"),
-    "executorch": Target("executorch", "a .pte for the stock runtime", extra="executorch"),
-    "cadence": Target("cadence", "a .pte of fused cadence:: operators", extra="executorch"),
-    "tosa": Target("tosa", "TOSA 1.0, run by Arm's reference model", extra="arm"),
+    "reference": Target("targets.reference", "the integer IR as text, run by NumPy"),
+    "c": Target("targets.c", "portable C99, run on this machine"),
+    "cortex-m0plus": Target("targets.c", "C for Cortex-M0+, run on Unicorn"),
+    "cortex-m4": Target("targets.c", "C with DSP kernels for Cortex-M4, run on Unicorn"),
+    "cortex-m7": Target("targets.c", "C with DSP kernels for Cortex-M7, run on Unicorn"),
+    "cortex-m33": Target("targets.c", "C with DSP kernels for Cortex-M33, run on Unicorn"),
+    "cortex-m55": Target("targets.c", "C with Helium kernels for Cortex-M55, run on QEMU"),
+    "cortex-m85": Target("targets.c", "C with Helium kernels for Cortex-M85, run on QEMU"),
+    "onnx": Target("pytorch.exporters.onnx", "QDQ ONNX, run by ONNX Runtime", extra="onnx"),
+    "executorch": Target(
+        "pytorch.exporters.executorch", "a .pte for the stock runtime", extra="executorch"
+    ),
+    "cadence": Target(
+        "pytorch.exporters.cadence", "a .pte of fused cadence:: operators", extra="executorch"
+    ),
+    "tosa": Target("targets.tosa", "TOSA 1.0, run by Arm's reference model", extra="arm"),
     **{
         f"ethos-{family}-{macs}": Target(
-            "ethos_u", f"Vela's output for Ethos-{family.upper()}, {macs} MACs", VELA_OPTIONS, "arm"
+            "targets.ethos_u",
+            f"Vela's output for Ethos-{family.upper()}, {macs} MACs",
+            VELA_OPTIONS,
+            "arm",
         )
         for family, sizes in ETHOS_U_MACS.items()
         for macs in sizes

@@ -4,7 +4,7 @@ from itertools import accumulate
 from typing import Any
 
 from quantport import ir
-from quantport.passes.memory import Plan, storage
+from quantport.codegen.memory import Plan, storage
 from quantport.targets.interface import Buffer
 
 

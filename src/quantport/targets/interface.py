@@ -10,7 +10,7 @@ import numpy as np
 if TYPE_CHECKING:
     import torch
 
-    from quantport.frontend import Program
+    from quantport.pytorch.capture import Program
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from quantport.lowering.registry import rule
 from quantport.lowering.rules.movement import take
 from quantport.lowering.values import Constant, Deferred, Value, moved
 from quantport.lowering.weighted_sum import Core, weighted_sum
-from quantport.nodes import layer_name
-from quantport.recurrence import CELLS, GRU, LAYERS, LSTM, Call
+from quantport.pytorch.nodes import layer_name
+from quantport.pytorch.recurrence import CELLS, GRU, LAYERS, LSTM, Call
 
 State = list[ir.Tensor]  # a layer's hidden state, and any memory
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from quantport.ops.canonical import DEQUANTIZERS
-from quantport.quantization.graphs import is_float, operator_name
+from quantport.pytorch.ops.canonical import DEQUANTIZERS
+from quantport.pytorch.quantization.graphs import is_float, operator_name
 from quantport.report.accuracy.counterparts import Counterparts
 from quantport.report.layers import Layer, Rounding, operands
 from quantport.report.replay import Replay

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from quantport.origins import Snapshot
-from quantport.quantization import operators
-from quantport.quantization.graphs import operator_name
+from quantport.pytorch.origins import Snapshot
+from quantport.pytorch.quantization import operators
+from quantport.pytorch.quantization.graphs import operator_name
 from quantport.report.layers import Layer, module_of
 from quantport.report.replay import Replay
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from quantport.errors import QuantportError
+from quantport.pytorch.samples import as_tensor
 from quantport.report.replay import Calls
-from quantport.samples import as_tensor
 
 
 def labels_in(parts: Sequence[Any]) -> Tensor | None:

@@ -8,8 +8,8 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from quantport.errors import QuantportError
-from quantport.nodes import written_state
-from quantport.origins import Snapshot
+from quantport.pytorch.nodes import written_state
+from quantport.pytorch.origins import Snapshot
 from quantport.report.accuracy.attribution import CAUSES, Unrounded
 from quantport.report.accuracy.counterparts import Counterparts
 from quantport.report.accuracy.ranges import RangeUse

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from quantport import recurrence
+from quantport.pytorch import recurrence
 from quantport.report.agreement.views import View
 from quantport.report.layers import QUANTIZERS, Layer, Rounding, operands, varying_nodes
 from quantport.report.replay import Replay

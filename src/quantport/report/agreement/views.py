@@ -11,12 +11,12 @@ from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.utils import _pytree as pytree
 
 from quantport import ir
-from quantport.frontend import arguments
+from quantport.pytorch.capture import arguments
+from quantport.pytorch.conversion import from_device, to_device
+from quantport.pytorch.exporters.common import Editor
 from quantport.report.layers import Layer
 from quantport.report.replay import Calls
 from quantport.targets import find_target
-from quantport.targets.conversion import from_device, to_device
-from quantport.targets.exported import Editor
 from quantport.targets.integer import IntegerBuild, in_port_order
 from quantport.targets.interface import Build
 

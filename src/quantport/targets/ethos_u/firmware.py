@@ -6,7 +6,7 @@ import jinja2
 import numpy as np
 
 from quantport import ir
-from quantport.targets.c.syntax import ctype, quoted
+from quantport.codegen.syntax import ctype, quoted
 from quantport.targets.ethos_u.configuration import Configuration
 from quantport.targets.ethos_u.vela import Compiled
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from quantport import ir
 from quantport.errors import QuantportError
+from quantport.pytorch.exporters.common import explained
 from quantport.targets.ethos_u import expression_rules, operator_rules
 from quantport.targets.ethos_u.configuration import Configuration, configure, family
 from quantport.targets.ethos_u.firmware import c_files
 from quantport.targets.ethos_u.vela import Compiled, run_vela
-from quantport.targets.exported import explained
 from quantport.targets.interface import Costs, LayerCost, Request
 from quantport.targets.tosa.operator_rules import QUANTIZE
 from quantport.targets.tosa.target import TosaBuild, legalize

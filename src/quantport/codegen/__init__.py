@@ -1,0 +1,1 @@
+"""From the IR to C: kernels offer candidates, the plan chooses, and the generator prints."""

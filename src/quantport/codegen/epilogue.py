@@ -1,0 +1,107 @@
+"""How a sum leaves its accumulator."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantport import ir
+from quantport.codegen.integers import CommonShift, Integer, rescaled, widely_rescaled
+from quantport.codegen.syntax import ctype
+
+
+@dataclass(frozen=True, eq=False)
+class Epilogue:
+    rescale: ir.Rescale | None
+    dtype: np.dtype  # of the result
+    bound: int  # of the sum's magnitude
+
+    @classmethod
+    def of(cls, node: ir.Node, bound: int = 2**31 - 1) -> "Epilogue":
+        """For a node whose operator has a `rescale`."""
+        return cls(vars(node.op)["rescale"], node.output.dtype, bound)
+
+    @classmethod
+    def of_conv(cls, op: ir.Conv, node: ir.Node) -> "Epilogue":
+        dtype = node.inputs[0].dtype
+        return cls.of(node, 0 if dtype == ir.FLOAT32 else op.bound(dtype))
+
+    @classmethod
+    def of_matmul(cls, node: ir.Node) -> "Epilogue":
+        a = node.inputs[0]
+        if a.dtype == ir.INT16:
+            return cls.of(node, 2**30 * a.shape[2])
+        return cls.of(node, min(255**2 * a.shape[2], 2**31 - 1))
+
+    @classmethod
+    def of_pool(cls, op: ir.Pool, node: ir.Node) -> "Epilogue":
+        area, bits = math.prod(op.window.kernel), 8 * node.inputs[0].dtype.itemsize
+        return cls.of(node, min(area * (2**bits - 1), 2**31 - 1))
+
+    @property
+    def accumulator(self) -> np.dtype:
+        if self.dtype == ir.FLOAT32:
+            return ir.FLOAT32
+        return ir.INT32 if self.bound < 2**31 else np.dtype(np.int64)
+
+    @property
+    def common(self) -> CommonShift | None:
+        """The rescale's fast form, if it has one."""
+        if self.rescale is None or self.accumulator != ir.INT32:
+            return None
+        return CommonShift.of(self.rescale.multiplier, self.rescale.shift, self.rescale.zero_point)
+
+    @property
+    def constants(self) -> dict[str, np.ndarray]:
+        """The arrays that `apply` reads."""
+        if self.rescale is None or self._uniform:
+            return {}
+        if common := self.common:
+            return {"multipliers": common.multipliers}
+        if lifted := self._lifted:
+            return {"multipliers": lifted[0].multipliers, "lifts": lifted[1].astype(np.uint8)}
+        return {
+            "multipliers": self.rescale.multiplier.astype(np.int32),
+            "shifts": self.rescale.shift.astype(np.uint8),
+        }
+
+    def apply(self, total: str, index: str = "0") -> str:
+        """The result for the sum `total`, by the multiplier at `index`."""
+        if self.rescale is None:
+            return total
+        rescale, x = self.rescale, Integer(total, -self.bound, self.bound)
+        if self._uniform:
+            value = rescaled(
+                x, int(rescale.multiplier.flat[0]), int(rescale.shift.flat[0]), rescale
+            )
+        elif common := self.common:
+            value = common.apply(x, f"multipliers[{index}]").clamped(rescale.low, rescale.high)
+        elif lifted := self._lifted:
+            common, lifts = lifted
+            most = self.bound << int(lifts.max())
+            x = Integer(f"(int32_t)((uint32_t){total} << lifts[{index}])", -most, most)
+            value = common.apply(x, f"multipliers[{index}]").clamped(rescale.low, rescale.high)
+        else:
+            value = widely_rescaled(x, f"multipliers[{index}]", f"shifts[{index}]", rescale)
+        return f"({ctype(self.dtype)}){value}"
+
+    @property
+    def _lifted(self) -> tuple[CommonShift, np.ndarray] | None:
+        """The fast form for sums that are first shifted left, each by its own amount."""
+        assert self.rescale
+        multiplier, shift = self.rescale.multiplier, self.rescale.shift
+        lifts = max(shift.max(), 33) - shift
+        common = CommonShift.of(multiplier, shift + lifts, self.rescale.zero_point)
+        return (
+            (common, lifts) if common and max(self.bound, 1) << int(lifts.max()) < 2**31 else None
+        )
+
+    @property
+    def _uniform(self) -> bool:
+        assert self.rescale
+        return not (np.ptp(self.rescale.multiplier) or np.ptp(self.rescale.shift))
+
+
+def folded_bias(op: ir.Conv) -> np.ndarray:
+    """The bias for sums of `x * weight`, in which padding counts as the zero point."""
+    return op.bias - op.zero_point * op.weight.sum(axis=(1, 2, 3), dtype=np.int64)

@@ -1,0 +1,87 @@
+"""Writes a graph as one header and one source file."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from quantport import ir
+from quantport.codegen.kernels.dsp import DSP
+from quantport.codegen.kernels.helium import HELIUM
+from quantport.codegen.kernels.portable import PORTABLE
+from quantport.codegen.kernels.thumb1 import THUMB1
+from quantport.codegen.program import Program
+from quantport.codegen.syntax import block, ctype, quoted, render
+from quantport.codegen.unit import Unit
+from quantport.engines import CModule
+from quantport.engines.engine import ARENA_ALIGNMENT
+from quantport.errors import QuantportError
+
+INSTRUCTION_SETS = {
+    "c": PORTABLE,
+    "cortex-m0plus": THUMB1,
+    "cortex-m4": DSP,
+    "cortex-m7": DSP,
+    "cortex-m33": DSP,
+    "cortex-m55": HELIUM,
+    "cortex-m85": HELIUM,
+}
+
+
+class Generated(NamedTuple):
+    module: CModule
+    program: Program
+
+
+def generate(graph: ir.Graph, name: str, target: str) -> Generated:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise QuantportError(
+            f"the name {name!r} is not a C identifier. Use letters, digits and underscores, "
+            "and start with a letter."
+        )
+    instructions = INSTRUCTION_SETS[target]
+    unit = Unit(instructions.all_libraries)
+    program = Program(graph, instructions, unit)
+    ports = {"input": program.graph.inputs, "output": program.graph.outputs}
+    arena_size = max(1, -(-program.plan.size // ARENA_ALIGNMENT)) * ARENA_ALIGNMENT
+
+    calls = "\n".join(
+        f"/* {quoted(step.node.layer)} */\nQP_LAYER({index}, {step.call.removesuffix(';')});"
+        for index, step in enumerate(program.steps)
+    )
+    bodies = {f"void {name}_init": program.init(), f"void {name}_run": calls}
+    for side, const in ("input", ""), ("output", "const "):
+        for index, port in enumerate(ports[side]):
+            head = f"{const}{ctype(port.tensor.dtype)} *{name}_{side}_{index}"
+            bodies[head] = f"return {program.pointer(port.tensor)};"
+    functions = [
+        block(f"{head}(void *arena)", f"uint8_t *memory = arena;\n{body or '(void)memory;'}")
+        for head, body in bodies.items()
+    ]
+    layers = [_string(step.node.layer or step.name) for step in program.steps]
+    values = {"name": name, "target": target, "layers": layers}
+    spelling = {"layout": _layout, "real": _real, "limits": ir.limits}
+    header = render("header.h.j2", **values, **spelling, arena_size=arena_size, ports=ports)
+    definitions = unit.definitions("\n".join(functions))
+    source = render("source.c.j2", **values, definitions=definitions + functions)
+    inputs, outputs = (tuple(port.tensor.nbytes for port in side) for side in ports.values())
+    return Generated(CModule(name, header, source, arena_size, inputs, outputs), program)
+
+
+def _layout(port: ir.Port) -> str:
+    array = ctype(port.tensor.dtype) + "".join(f"[{size}]" for size in port.tensor.shape)
+    if port.order is None or list(port.order) == sorted(port.order):
+        return f"{array}, in PyTorch's order of axes"
+    channels_last = port.order == (0, *range(2, len(port.order)), 1)
+    order = f"axes {port.order} of PyTorch's shape {port.logical_shape}"
+    return f"{array}, {'channels last: ' if channels_last else ''}{order}"
+
+
+def _real(value: float) -> str:
+    return f"{np.float32(value)!s}f"
+
+
+def _string(text: str) -> str:
+    """Any text as a C literal of its UTF-8. A question mark could start a trigraph."""
+    data = text.encode(errors="replace").decode("latin-1")
+    return '"' + re.sub(r'[^ -~]|["?\\]', lambda match: f"\\{ord(match[0]):03o}", data) + '"'

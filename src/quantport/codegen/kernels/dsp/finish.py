@@ -1,0 +1,129 @@
+"""Rescales and stores a sum, mostly in three instructions: SMMLA, a saturating shift, the store."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from quantport import ir
+from quantport.codegen.epilogue import Epilogue
+from quantport.codegen.integers import SATURATION_BITS, normalized
+from quantport.codegen.kernels.dsp.registers import Value
+from quantport.codegen.kernels.dsp.routine import Pointer, Routine
+
+_STORES = {1: "STRB", 2: "STRH"}
+_LEAST_SHIFT = 33  # the high word, and a bit below the result to round by
+
+
+@dataclass(frozen=True)
+class Finish:
+    """`clamp((high_word(sum * multiplier) + bias) >> shift, low, high)`, of `itemsize` bytes.
+
+    With `own_shifts`, each channel also shifts its sum left and the high word right.
+    """
+
+    bias: int
+    shift: int
+    low: int
+    high: int
+    itemsize: int
+    multiplier: int | None  # if all channels have the same
+    own_shifts: bool = False
+
+    @classmethod
+    def of(cls, epilogue: Epilogue) -> "Finish | None":
+        common, rescale = epilogue.common, epilogue.rescale
+        if not common or not rescale or epilogue.dtype == ir.INT32:
+            return None
+        shared = None if np.ptp(common.multipliers) else int(common.multipliers.flat[0])
+        size = epilogue.dtype.itemsize
+        finish = cls(common.bias, common.shift, rescale.low, rescale.high, size, shared)
+        return finish if finish.fits else None
+
+    @classmethod
+    def of_conv(cls, op: ir.Conv, node: ir.Node) -> "Finish | None":
+        """Factors of a quarter or more, as 4-bit weights often have, share no shift."""
+        epilogue, rescale = Epilogue.of_conv(op, node), op.rescale
+        finish, size = cls.of(epilogue), epilogue.dtype.itemsize
+        if finish or not rescale or epilogue.accumulator != ir.INT32 or size not in _STORES:
+            return finish
+        # By channel, since one with a tiny factor may well have a huge bias.
+        if np.any(op.channel_bounds(node.inputs[0].dtype) << _own_shifts(rescale)[1] >= 2**31):
+            return None
+        return cls(2 * rescale.zero_point + 1, 1, rescale.low, rescale.high, size, None, True)
+
+    def scaled(self, bits: int) -> "Finish":
+        """The same for a sum that is `2**bits` times too large."""
+        return replace(self, bias=self.bias << bits, shift=self.shift + bits)
+
+    @property
+    def fits(self) -> bool:
+        return abs(self.addend) < 2**30 and self.shift < 32
+
+    @property
+    def addend(self) -> int:
+        """A clamp that SSAT cannot do starts by lifting its top to where USAT cuts."""
+        if (self.low, self.high) in SATURATION_BITS:
+            return self.bias
+        return self.bias + (2**self._bits - 1 - self.high << self.shift)
+
+    @property
+    def constants(self) -> list[int]:
+        """Those that all channels share."""
+        shared = () if self.own_shifts else (self.multiplier, self.addend)
+        return [number for number in shared if number is not None]
+
+    @property
+    def words(self) -> int:
+        """Of each channel, in `table`."""
+        return (self.multiplier is None) + self.own_shifts
+
+    def table(self, epilogue: Epilogue, channels: int) -> np.ndarray:
+        """A row for each channel, which `factors` reads."""
+        if self.own_shifts:
+            assert epilogue.rescale
+            multipliers, left, right = _own_shifts(epilogue.rescale)
+            columns = [multipliers, left | right << 8]
+        else:
+            assert epilogue.common
+            columns = [epilogue.common.multipliers] * self.words
+        return np.array(columns, "<u4").reshape(self.words, channels).T
+
+    def factors(
+        self, asm: Routine, table: Pointer, constant: Callable[[int], Value]
+    ) -> list[Value]:
+        """What `store` needs for the next channel."""
+        factors = [asm.next_word(table) for _ in range(self.words)]
+        if self.own_shifts:  # a shift by a register reads only its low byte
+            return [*factors, asm.op("ASR", factors[1], 8)]
+        return factors + [constant(number) for number in self.constants]
+
+    def store(
+        self, asm: Routine, total: Value, factors: list[Value], to: Pointer, offset: int
+    ) -> None:
+        if self.own_shifts:
+            multiplier, left, right = factors
+            x = asm.op("SMMUL", asm.op("LSL_BY", total, left), multiplier)
+            x = asm.op("ASR_BY", x, right)
+            asm.add(x, self.addend)
+        else:
+            x = asm.op("SMMLA", total, *factors)
+        if bits := SATURATION_BITS.get((self.low, self.high)):
+            x = asm.op("SSAT", x, bits, self.shift)
+        else:
+            x = asm.op("USAT", x, self._bits, self.shift)
+            if slack := 2**self._bits - 1 - (self.high - self.low):
+                asm.add(x, -slack)
+                x = asm.op("USAT0", x, self._bits)
+            asm.add(x, self.low)
+        asm.store(_STORES[self.itemsize], x, to, offset)
+
+    @property
+    def _bits(self) -> int:
+        return (self.high - self.low).bit_length()
+
+
+def _own_shifts(rescale: ir.Rescale) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The multipliers, and how far to shift left before them and right after them."""
+    multipliers, shifts = normalized(rescale.multiplier, rescale.shift)
+    return multipliers, np.maximum(_LEAST_SHIFT - shifts, 0), np.clip(shifts - _LEAST_SHIFT, 0, 31)

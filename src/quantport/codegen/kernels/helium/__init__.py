@@ -1,0 +1,19 @@
+"""Kernels for Helium, the vector extension of Cortex-M55 and M85. They need no floating point."""
+
+from quantport import ir
+from quantport.codegen.kernel import InstructionSet
+from quantport.codegen.kernels.helium import conv, depthwise, elementwise, matmul, movement, pool
+from quantport.codegen.kernels.portable import PORTABLE
+
+HELIUM = InstructionSet(
+    {
+        ir.Conv: [depthwise.depthwise, conv.conv],
+        ir.MatMul: [matmul.matmul],
+        ir.Pool: [pool.pool],
+        ir.Map: [elementwise.map_elements],
+        ir.Reduce: [elementwise.reduce],
+        **movement.KERNELS,
+    },
+    libraries=["helium/helpers.c"],
+    base=PORTABLE,
+)

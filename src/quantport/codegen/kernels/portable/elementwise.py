@@ -1,0 +1,86 @@
+"""Expressions of each element, and reductions of them."""
+
+import math
+
+import numpy as np
+
+from quantport import ir
+from quantport.codegen import loops
+from quantport.codegen.epilogue import Epilogue
+from quantport.codegen.expressions import Printer
+from quantport.codegen.kernel import Code, may_alias, names
+from quantport.codegen.loops import View, nest
+from quantport.codegen.memory import Overlap
+from quantport.codegen.syntax import ctype, number
+from quantport.codegen.unit import Unit
+
+_SHORT = 12  # primitives in an expression whose loop is worth unrolling
+
+
+def copy(op: ir.Map, node: ir.Node, unit: Unit) -> Code | None:
+    if op.body.kind != "operand":
+        return None
+    x = node.output
+    body = loops.copy((x.size,), x.dtype, View("input", (1,)), View("output", (1,)))
+    return Code("copy", body, overlaps=[Overlap()])
+
+
+def map_elements(op: ir.Map, node: ir.Node, unit: Unit) -> Code:
+    printer, result = Printer(op.body), node.output
+
+    def element(views: list[View]) -> str:
+        statements, value = printer.print(views)
+        return f"{statements}{views[-1]} = {value};"
+
+    body = nest(result.shape, _views(node), element, unroll=_is_hot(printer, result.size))
+    # Each element is read before its result is written, so the output must never get ahead.
+    overlaps = [
+        Overlap(index, -math.inf, min((x.dtype.itemsize - result.dtype.itemsize) * x.size, 0))
+        for index, x in enumerate(node.inputs)
+        if x.shape == result.shape and may_alias(x, result)
+    ]
+    return Code("map", body, printer.constants, overlaps=overlaps)
+
+
+def reduce(op: ir.Reduce, node: ir.Node, unit: Unit) -> Code:
+    printer, dtype = Printer(op.body), op.body.dtype
+    domain = np.broadcast_shapes(*(x.shape for x in node.inputs))
+    reduced = tuple(size if axis in op.axes else 1 for axis, size in enumerate(domain))
+    start, update, result = _reduction(op, node)
+
+    def element(views: list[View]) -> str:
+        statements, value = printer.print(views)
+        return f"{statements}const {ctype(dtype)} value = {value};\n{update}"
+
+    def row(views: list[View]) -> str:
+        unroll = op.kind == "sum" and _is_hot(printer, math.prod(domain))
+        inner = nest(reduced, views[:-1], element, index="k", unroll=unroll)
+        return f"{start}\n{inner}\n{views[-1]} = {result};"
+
+    return Code(op.kind, nest(node.output.shape, _views(node), row), printer.constants)
+
+
+def _reduction(op: ir.Reduce, node: ir.Node) -> tuple[str, str, str]:
+    """The statements that start it and that take in each `value`, and then its result."""
+    dtype = op.body.dtype
+    kind, real = ctype(dtype), dtype == ir.FLOAT32
+    if op.kind == "sum":
+        return f"{kind} sum = 0;", "sum += value;", Epilogue.of(node).apply("sum")
+    if op.kind == "max" and not real:
+        least = number(ir.limits(dtype)[0])
+        return f"{kind} best = {least};", "if (value > best) best = value;", "best"
+    start = f"{kind} best = 0;\nint32_t seen = 0;"
+    if op.kind == "max":
+        return start, "if (!seen++ || value > best) best = value;", "best"
+    better = "value > best" + (" || (value != value && best == best)" if real else "")
+    update = f"if (!seen || {better}) best = value, where = seen;\nseen++;"
+    return f"{start}\nint32_t where = 0;", update, "where"
+
+
+def _is_hot(printer: Printer, elements: int) -> bool:
+    return len(printer.order) <= _SHORT and elements >= loops.WORTH_UNROLLING
+
+
+def _views(node: ir.Node) -> list[View]:
+    arrays = [*names("input", node.inputs), "output"]
+    return list(map(View.dense, arrays, (x.shape for x in (*node.inputs, node.output))))

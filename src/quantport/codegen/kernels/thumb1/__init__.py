@@ -1,0 +1,17 @@
+"""Kernels for Cortex-M0+, which has eight full registers and only the low word of a product."""
+
+from quantport import ir
+from quantport.codegen.kernel import InstructionSet
+from quantport.codegen.kernels.portable import PORTABLE
+from quantport.codegen.kernels.thumb1 import add, conv, dense, depthwise, matmul, pool
+
+THUMB1 = InstructionSet(
+    {
+        ir.Conv: [depthwise.depthwise, conv.paired_conv, dense.dense],
+        ir.MatMul: [matmul.matmul],
+        ir.Map: [add.add],
+        ir.Pool: [pool.pool],
+    },
+    libraries=["assembly.c", "thumb1/instructions.c", "thumb1/helpers.c"],
+    base=PORTABLE,
+)

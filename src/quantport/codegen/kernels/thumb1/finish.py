@@ -1,0 +1,142 @@
+"""Rescales sums to int8 exactly, with two or three 32-bit products each.
+
+The clamp comes first: one comparison tells whether a sum lies in the span that does not saturate.
+A sum in that span is short, so its product with a short piece of the multiplier fits a word.
+Horner's rule joins the pieces, lowest first, and leaves the result in the top byte of a word.
+It drops only bits that the final shift would drop.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantport import ir
+from quantport.codegen.kernels.thumb1.routine import Pointer, Routine
+
+TABLE, OUTPUT = "r1", "r7"
+_FRACTION = 24  # bits below the result
+_MOST_PIECES = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Finish:
+    """A channel's words are `span << width | pieces[-2]`, `pieces[-1]`, the lower pieces, and
+    then, if `signed`, its start. The caller's sums must be less their channel's start."""
+
+    rescale: ir.Rescale
+    starts: np.ndarray  # each channel's least sum that does not saturate
+    spans: np.ndarray  # how many do not
+    width: int  # of each piece but the top one
+    pieces: int  # below the top one
+
+    @classmethod
+    def of(cls, op: ir.Conv, node: ir.Node) -> "Finish | None":
+        rescale, bound = op.rescale, op.bound(ir.INT8)
+        if not rescale or (node.inputs[0].dtype, rescale.dtype) != (ir.INT8, ir.INT8):
+            return None
+        starts, ends = (_first_sums(rescale, y, bound) for y in (rescale.low, rescale.high))
+        if rescale.zero_point == rescale.low:
+            starts = np.zeros_like(starts)
+        spans = np.maximum(ends - starts, 0)
+        signed = bool(starts.any())
+        largest = int(np.abs([starts, starts + spans]).max(initial=1))
+        width = 32 - signed - largest.bit_length()
+        dropped = max(int(rescale.shift[rescale.multiplier != 0].max(initial=0)) - _FRACTION, 1)
+        if bound >= 2**30 or dropped > width * _MOST_PIECES:
+            return None
+        pieces = -(-dropped // width)
+        return cls(rescale, starts, spans, width, pieces)
+
+    @property
+    def signed(self) -> bool:
+        return bool(self.starts.any())
+
+    def table(self, biases: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """A row for each channel: the first value of its sums, its words of `weights`, and what
+        `write` reads."""
+        width, bits = self.width, _FRACTION + self.width * self.pieces
+        multipliers = self.rescale.multiplier.astype(object) << bits >> self.rescale.shift
+        *lower, upper = (multipliers >> n * width & (1 << width) - 1 for n in range(self.pieces))
+        columns = [self.spans << width | upper, multipliers >> self.pieces * width, *lower]
+        return words(biases - self.starts, weights, *columns, *[self.starts] * self.signed)
+
+    def write(self, r: Routine, sums: Sequence[str], output: int, pitch: int, advance: int) -> None:
+        """Stores the results `pitch` apart, from the address in the slot `output`, which then moves
+        by `advance` and is left in OUTPUT too. TABLE passes the channel's last word."""
+        span, upper, top, offset, a, t, to = "r0", "r2", "r3", "r4", "r5", "r6", Pointer(OUTPUT)
+        lower = self.pieces - 1
+        r("LDM2", TABLE, upper, top)
+        r("LSRS", span, upper, self.width)
+        r("LSLS", upper, upper, 32 - self.width)
+        r("LSRS", upper, upper, 32 - self.width)
+        r.constant(offset, 2 * self.rescale.zero_point + 1 << _FRACTION - 1)
+        r("RESTORE", to.register, output)
+        if lower:  # the lower pieces need its register
+            r("SUBS", TABLE, 4)
+        for index, total in enumerate(sums):
+            r("MOV", a, total)
+            with saturate(r, a, span, self.rescale, t):
+                self._multiply(r, a, upper, top, t)
+                r("ADD", a, offset)
+                r("LSRS", a, a, _FRACTION)
+            r.access("STRB", a, to, index * pitch, t)
+        to.lead += advance
+        r.settle(to, t)
+        r("SAVE", to.register, output)
+        r.add(TABLE, 4 * (bool(lower) + lower + self.signed), t)
+
+    def _multiply(self, r: Routine, a: str, upper: str, top: str, t: str) -> None:
+        lower = self.pieces - 1
+        if self.signed:
+            r("LDR", t, TABLE, 4 * (bool(lower) + lower))
+            r("ADD", a, t)
+        for n in range(self.pieces):
+            product = top if n else t
+            if n < lower:
+                r("LDR", product, TABLE, 4 + 4 * n)
+            else:
+                r("MOV", product, upper)
+            r("MULS", product, a)
+            if n:
+                r("ADD", t, product)
+            r("ASRS" if self.signed else "LSRS", t, t, self.width)
+        if lower:
+            r("LDR", top, TABLE, 0)
+        r("MULS", a, top)
+        r("ADD", a, t)
+
+
+def words(*columns: np.ndarray) -> np.ndarray:
+    """The columns side by side, modulo 2**32."""
+    return np.column_stack([(x.astype(object) % 2**32).astype(np.uint32) for x in columns])
+
+
+@contextmanager
+def saturate(r: Routine, x: str, span: str, rescale: ir.Rescale, spare: str) -> Iterator[None]:
+    """Runs its body if `0 <= x < span`, and else leaves that end of the clamp in x's low byte."""
+    inside, done = r.label(), r.label()
+    r("CMP", x, span)
+    r("BLO", inside, "f")
+    if rescale.high - rescale.low == 255:
+        r("LSRS", x, x, 31)
+    else:
+        r("ASRS", x, x, 31)
+        r("MOVS", spare, (rescale.low - rescale.high) % 256)
+        r("ANDS", x, spare)
+    r("ADDS", x, rescale.high % 256)
+    r("B", done, "f")
+    r("LABEL", inside)
+    yield
+    r("LABEL", done)
+
+
+def _first_sums(rescale: ir.Rescale, result: int, bound: int) -> np.ndarray:
+    """Each channel's least sum that gives `result` or more, of `-bound` to `bound + 1`."""
+    sums = []
+    for multiplier, shift in zip(rescale.multiplier.tolist(), rescale.shift.tolist(), strict=True):
+        product = 2 * (result - rescale.zero_point) - 1 << shift - 1
+        first = -(-product // multiplier) if multiplier else product * (bound + 1)
+        sums.append(min(max(first, -bound), bound + 1))
+    return np.array(sums)

@@ -1,0 +1,113 @@
+"""Loop nests over strided arrays."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from quantport.codegen.syntax import block, plus
+from quantport.ir import Shape
+
+WORD = 4
+UNROLL = 4
+WORTH_UNROLLING = 256  # iterations in all
+
+
+class View(NamedTuple):
+    """Elements of an array, in the order of some loop nest's axes."""
+
+    array: str
+    strides: tuple[int, ...]
+    offset: int = 0
+    terms: tuple[str, ...] = ()  # what the enclosing loops add to the index
+
+    @classmethod
+    def dense(cls, array: str, shape: Shape) -> "View":
+        """A row-major array. It broadcasts along each axis of size 1."""
+        strides = (math.prod(shape[axis + 1 :]) * (size > 1) for axis, size in enumerate(shape))
+        return cls(array, tuple(strides))
+
+    def __str__(self) -> str:
+        index = " + ".join(self.terms) + plus(self.offset) if self.terms else self.offset
+        return f"{self.array}[{index}]"
+
+
+Body = Callable[[list[View]], str]
+
+
+def nest(
+    shape: Shape, views: Sequence[View], body: Body, *, index: str = "i", unroll: bool = False
+) -> str:
+    """Loops over `shape` in row-major order; `body` is given each view at the current element.
+
+    Axes that every view crosses evenly are one loop. To nest further, the caller gives size 1
+    to the axes that the inner nest takes.
+    """
+    axes: list[tuple[int, list[int]]] = []
+    for axis, size in enumerate(shape):
+        strides = [view.strides[axis] for view in views]
+        if size > 1 and axes and axes[-1][1] == [stride * size for stride in strides]:
+            axes[-1] = (axes[-1][0] * size, strides)
+        elif size > 1:
+            axes.append((size, strides))
+
+    def loop(depth: int, views: Sequence[View]) -> str:
+        if depth == len(axes):
+            return body(list(views))
+        size, strides = axes[depth]
+        counter = f"{index}{depth}"
+
+        def at(offset: int, counted: bool = True) -> str:
+            moved = []
+            for view, stride in zip(views, strides, strict=True):
+                term = counter if stride == 1 else f"{counter} * {stride}"
+                terms = (*view.terms, term) if stride and counted else view.terms
+                moved.append(view._replace(offset=view.offset + offset * stride, terms=terms))
+            return loop(depth + 1, moved)
+
+        if not unroll or depth < len(axes) - 1:
+            return block(f"for (int {counter} = 0; {counter} < {size}; {counter}++)", at(0))
+        looped = size - size % UNROLL if size >= 2 * UNROLL else 0
+        head = f"for (int {counter} = 0; {counter} < {looped}; {counter} += {UNROLL})"
+        main = [block(head, "\n".join(_scoped(at(n)) for n in range(UNROLL)))] if looped else []
+        return "\n".join(main + [_scoped(at(n, counted=False)) for n in range(looped, size)])
+
+    return loop(0, views)
+
+
+def assign(views: list[View]) -> str:
+    source, target = views
+    return f"{target} = {source};"
+
+
+def _scoped(statements: str) -> str:
+    return block("", statements) if "\n" in statements else statements
+
+
+def adjacent(shape: Shape, views: Sequence[View]) -> tuple[int, int]:
+    """How many of the last elements are adjacent in every view, and their first axis."""
+    run, last = 1, len(shape)
+    while last and (shape[last - 1] == 1 or all(v.strides[last - 1] == run for v in views)):
+        last -= 1
+        run *= shape[last]
+    return run, last
+
+
+def copy(shape: Shape, dtype: np.dtype, source: View, target: View, aligned: bool = True) -> str:
+    """Copies by words where both sides allow it, if both arrays are `aligned` to a word."""
+    views = [source, target]
+    per_word = WORD // dtype.itemsize
+    run, last = adjacent(shape, views)
+    steps = [n for view in views for n in (view.offset, *view.strides[:last])]
+    if aligned and per_word > 1 and math.gcd(run, *steps) % per_word == 0:
+        shape = (*shape[:last], run // per_word)
+        views = [
+            View(
+                f"(({const}qp_word *)({const}void *){view.array})",
+                (*(stride // per_word for stride in view.strides[:last]), 1),
+                view.offset // per_word,
+            )
+            for view, const in zip(views, ("const ", ""), strict=True)
+        ]
+    return nest(shape, views, assign, unroll=math.prod(shape) >= WORTH_UNROLLING)

@@ -1,0 +1,84 @@
+"""The definitions of one C file."""
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from itertools import chain
+
+import numpy as np
+
+from quantport.codegen.syntax import HERE, INDENT, block, ctype
+
+_COMMENT = re.compile(r"/\*.*?\*/", re.DOTALL)
+_NAME = re.compile(r"\b(?:qp|QP)_\w+")
+_DEFINED = re.compile(r"^(?:#define |static [^(]*[ *]|typedef .* )((?:qp|QP)_\w+)", re.MULTILINE)
+_BYTES_PER_LINE = 24
+
+
+class Unit:
+    """Holds helpers, constants and functions, and prints once each that the code uses.
+
+    Their names all start with `qp_` or `QP_`, and mentioning one is enough to have it printed.
+    A library is a C file of helpers, in which a blank line ends each.
+    """
+
+    def __init__(self, libraries: Iterable[str]) -> None:
+        self.constants: dict[str, np.ndarray] = {}
+        self._texts: dict[str, str] = {}
+        self._names: dict[Hashable, str] = {}
+        self._counts: Counter[str] = Counter()
+        for library in libraries:
+            for helper in (
+                (HERE / "kernels" / library).read_text(encoding="utf-8").strip().split("\n\n")
+            ):
+                self._texts |= dict.fromkeys(_DEFINED.findall(helper), helper)
+
+    def function(self, stem: str, parameters: str, body: str, kind: str = "static void") -> str:
+        """Defines a function, unless the same one exists, and returns its name."""
+        name = self._name(stem, (kind, parameters, body))
+        if name not in self._texts:
+            self._texts[name] = block(f"{kind} {name}({parameters})", body)
+        return name
+
+    def constant(self, stem: str, data: np.ndarray) -> str:
+        """Defines an array in flash, unless the same one exists, and returns a pointer to it."""
+        name = self._name(stem, (data.dtype, data.tobytes()))
+        if name not in self._texts:
+            self.constants[name] = data
+            self._texts[name] = _array(name, data.ravel())
+        return f"{name}.values"
+
+    def definitions(self, code: str) -> list[str]:
+        """All that `code` uses, each before its own uses."""
+        found: dict[str, None] = {}
+        seen: set[str] = set()
+
+        def visit(user: str) -> None:
+            for name in _NAME.findall(_COMMENT.sub("", user)):
+                text = self._texts.get(name)
+                if text and text not in seen:
+                    seen.add(text)
+                    visit(text)
+                    found[text] = None
+
+        visit(code)
+        return list(found)
+
+    def _name(self, stem: str, key: Hashable) -> str:
+        if key not in self._names:
+            self._counts[stem] += 1
+            self._names[key] = f"qp_{stem}_{self._counts[stem]}"
+        return self._names[key]
+
+
+def _array(name: str, data: np.ndarray) -> str:
+    """A union aligns the array in plain C99, and lets floats be given by their exact bits."""
+    members = [f"{ctype(data.dtype)} values[{data.size}]", "uint32_t alignment"]
+    if data.dtype.kind == "f":
+        members, data = [f"uint32_t bits[{data.size}]", members[0]], data.view(np.uint32)
+    spelling = "{:#010x}," if data.dtype == np.uint32 else "{},"
+    items = list(map(spelling.format, data.tolist()))
+    width = max(_BYTES_PER_LINE // data.itemsize, 4)
+    rows = (INDENT + "".join(items[at : at + width]) for at in range(0, len(items), width))
+    head = f"static const union {{ {'; '.join(members)}; }} {name} QP_WEIGHTS = {{{{"
+    return "\n".join(chain([head], rows, ["}};"]))

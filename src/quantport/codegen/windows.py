@@ -1,0 +1,123 @@
+"""The geometry of a node that slides a window over an NHWC tensor."""
+
+import math
+from dataclasses import astuple, dataclass, replace
+
+import numpy as np
+
+from quantport import ir
+from quantport.codegen.kernel import may_alias
+from quantport.codegen.memory import Overlap
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The height or the width."""
+
+    size: int
+    outputs: int
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0  # padding
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    def extent(self, outputs: int) -> int:
+        """How many positions a run of outputs reads, padding included."""
+        return (outputs - 1) * self.stride + self.span
+
+    @property
+    def after(self) -> int:
+        """The padding that is read at the end."""
+        return max(self.extent(self.outputs) - self.before - self.size, 0)
+
+    @property
+    def padded(self) -> bool:
+        return bool(self.before or self.after)
+
+    def reach(self, first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Outputs `first` to `last` read no input outside this closed range."""
+        low, high = first * self.stride, last * self.stride + self.span - 1
+        return tuple(np.clip(end - self.before, 0, self.size - 1) for end in (low, high))
+
+
+@dataclass(frozen=True)
+class Geometry:
+    input: ir.Tensor
+    output: ir.Tensor
+    batch: int
+    y: Axis
+    x: Axis
+
+    @classmethod
+    def of(cls, window: ir.Window, node: ir.Node) -> "Geometry":
+        """Where the window is a single pixel, all pixels are one row."""
+        source, result = node.inputs[0], node.output
+        if window == replace(ir.Window(), dilation=window.dilation):
+            pixels = math.prod(source.shape[:3])
+            return cls(source, result, 1, Axis(1, 1), Axis(pixels, pixels))
+        before = [padding[0] for padding in window.padding]
+        steps = window.kernel, window.stride, window.dilation
+        y, x = map(Axis, source.shape[1:3], result.shape[1:3], *steps, before)
+        return cls(source, result, source.shape[0], y, x)
+
+    @property
+    def channels(self) -> int:
+        return self.input.shape[3]
+
+    @property
+    def output_channels(self) -> int:
+        return self.output.shape[3]
+
+    @property
+    def pixels(self) -> int:
+        """Of the output."""
+        return self.batch * self.y.outputs * self.x.outputs
+
+    def overlaps(self, strip: int = 1, *, buffered: bool = False) -> list[Overlap]:
+        """Where the output may lie, for a kernel that loops with `each_strip` of windows.c.j2.
+
+        That takes `strip` pixels of a row at a time, and runs backward if the output starts after
+        the input. A `buffered` kernel reads all that a strip needs before it writes any of it.
+        """
+        if not may_alias(self.input, self.output):
+            return []
+        y, x = self.y, self.x
+        n, row, first = np.ix_(range(self.batch), range(y.outputs), range(0, x.outputs, strip))
+        last = np.minimum(first + strip, x.outputs) - 1
+        (top, bottom), (left, right) = y.reach(row, row), x.reach(first, last)
+        pixel_in = self.channels * self.input.dtype.itemsize
+        pixel_out = self.output_channels * self.output.dtype.itemsize
+        read_start = (((n * y.size + top) * x.size + left) * pixel_in).ravel()
+        read_end = (((n * y.size + bottom) * x.size + right + 1) * pixel_in).ravel()
+        write_start = (((n * y.outputs + row) * x.outputs + first) * pixel_out).ravel()
+        write_end = (((n * y.outputs + row) * x.outputs + last + 1) * pixel_out).ravel()
+
+        # What a strip writes must miss all that is still to be read.
+        unread_start = np.minimum.accumulate(read_start[::-1])[::-1]
+        unread_end = np.maximum.accumulate(read_end)
+        if buffered:
+            ahead, behind = unread_start[1:] - write_end[:-1], unread_end[:-1] - write_start[1:]
+        else:
+            ahead, behind = unread_start - write_end, unread_end - write_start
+        return [
+            Overlap(0, -math.inf, int(ahead.min(initial=0))),
+            Overlap(0, int(behind.max(initial=1)), math.inf),
+        ]
+
+
+def lying(node: ir.Node) -> ir.Node:
+    """A convolution down a single column is the same along a row, which kernels are made for."""
+    op = node.op
+    if not isinstance(op, ir.Conv) or node.inputs[0].shape[2] > 1 or any(op.window.padding[1]):
+        return node
+    window = ir.Window(*(pair[::-1] for pair in astuple(op.window)))
+    x, y = (
+        ir.Tensor((t.shape[0], 1, *t.shape[1::2]), t.dtype) for t in (*node.inputs, node.output)
+    )
+    return ir.Node(
+        replace(op, weight=op.weight.swapaxes(1, 2), window=window), (x,), (y,), node.layer
+    )

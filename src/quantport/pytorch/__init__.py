@@ -1,0 +1,1 @@
+"""Everything that imports PyTorch. The rest of quantport runs without it."""

@@ -1,0 +1,142 @@
+"""Exports the source of a compile, and makes the graph functional and canonical."""
+
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from quantport.errors import QuantportError
+from quantport.pytorch.capture.archive import load
+from quantport.pytorch.capture.dialects import in_canonical_operators, is_canonical
+from quantport.pytorch.limits import check_model, check_program
+from quantport.pytorch.nodes import written_state
+from quantport.pytorch.ops import NAMESPACES, register_kernels
+from quantport.pytorch.quiet import quiet_libraries
+from quantport.pytorch.samples import as_tensor
+from quantport.pytorch.speed import quick_tracing
+
+Source = nn.Module | ExportedProgram | str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Program:
+    original: ExportedProgram  # as the user's model exports: what results are compared with
+    exported: ExportedProgram  # functional, in the canonical operators: what targets start from
+    examples: tuple[Tensor, ...]  # flattened, in the memory order that the user gave them
+
+    @property
+    def output_dtypes(self) -> list[torch.dtype]:
+        nodes = {node.name: node for node in self.exported.graph.nodes}
+        return [
+            nodes[name].meta["val"].dtype for name in self.exported.graph_signature.user_outputs
+        ]
+
+    def flat_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """A call's tensors in the order of `examples`, whatever that of its keywords and dicts."""
+        spec, entry = self.original.call_spec.in_spec, self.original.module_call_graph[0].signature
+        assert entry is not None
+        positional, keywords = pytree.tree_unflatten(self.examples, spec)
+        names = (entry.forward_arg_names or [])[len(args) :]
+        if kwargs and set(kwargs) != set(names):
+            raise QuantportError(
+                f"the keywords {', '.join(kwargs)} do not suit the model. After {len(args)} "
+                f"positional inputs it takes: {', '.join(names) or 'nothing'}."
+            )
+        given = [*args, *(kwargs[name] for name in names if kwargs)]
+        return _leaves(given, [*positional, *keywords.values()])
+
+
+def _leaves(given: Any, example: Any) -> list[Any]:
+    if isinstance(given, dict) and isinstance(example, dict):
+        if given.keys() != example.keys():
+            raise QuantportError(f"an input has the keys {list(given)}. Pass {list(example)}.")
+        given, example = [given[key] for key in example], list(example.values())
+    sequences = isinstance(given, list | tuple) and isinstance(example, list | tuple)
+    if sequences and len(given) == len(example):
+        return [leaf for pair in zip(given, example, strict=True) for leaf in _leaves(*pair)]
+    return pytree.tree_leaves(given)
+
+
+def is_quantized(program: ExportedProgram) -> bool:
+    namespaces = {getattr(node.target, "namespace", None) for node in program.graph.nodes}
+    libraries = {type(x).__module__.partition(".")[0] for x in program.state_dict.values()}
+    return not namespaces.isdisjoint(NAMESPACES) or "torchao" in libraries
+
+
+def capture(source: Source, example_inputs: Any = None, dynamic_shapes: Any = None) -> Program:
+    module, args, kwargs = _open(source, example_inputs)
+    check_model(module)
+    args, kwargs = pytree.tree_map(_example, (args, kwargs))
+    examples = pytree.tree_leaves((args, kwargs))
+    if not examples or not all(isinstance(example, Tensor) for example in examples):
+        found = ", ".join(type(example).__name__ for example in examples) or "nothing"
+        raise QuantportError(
+            f"the example inputs must be tensors, but hold {found}. Fix other arguments in a "
+            "module that wraps the model."
+        )
+    args, kwargs = pytree.tree_map(lambda x: x.detach().contiguous().clone(), (args, kwargs))
+    register_kernels()
+    with quick_tracing(), quiet_libraries():  # a failed trace logs its traceback
+        try:
+            original = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+            exported = original.run_decompositions({})
+            if not is_canonical(exported):
+                module = in_canonical_operators(exported)
+                exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+                exported = exported.run_decompositions({})
+        except QuantportError:
+            raise
+        except Exception as error:  # tracing runs the user's code, which may raise anything
+            shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in examples)
+            cause = str(error).strip().partition("\n")[0].removesuffix(".")
+            raise QuantportError(
+                f"torch.export cannot trace the model on inputs {shapes}: {cause}. Check that the "
+                "example inputs are what the model takes, and that it has no data-dependent branch."
+            ) from error
+    if not all(isinstance(name, str) for name in exported.graph_signature.user_outputs):
+        raise QuantportError("the model returns something that is no tensor. Return tensors only.")
+    _detach_state(original, exported)
+    return Program(original, exported, tuple(examples))
+
+
+def _example(value: Any) -> Any:
+    """Arrays and float64 are taken here as they are in calibration data."""
+    if isinstance(value, np.ndarray):
+        return as_tensor(value, "an example input")
+    return value.float() if isinstance(value, Tensor) and value.dtype == torch.float64 else value
+
+
+def _detach_state(original: ExportedProgram, exported: ExportedProgram) -> None:
+    """An export shares its buffers with the user's model, which they may go on running."""
+    for name in written_state(exported).values():
+        for program in (original, exported):
+            for stored in (program.state_dict, program.constants):
+                if name in stored:
+                    stored[name] = copy.deepcopy(x) if (x := stored[name]).is_leaf else x.clone()
+
+
+def _open(source: Source, examples: Any) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]]:
+    """The module to export, and the arguments to call it with."""
+    if isinstance(source, str | os.PathLike):
+        source = load(source)
+    if not isinstance(source, nn.Module | ExportedProgram):
+        raise QuantportError(
+            f"cannot compile a {type(source).__name__}. Pass a quantized module, an "
+            "ExportedProgram or the path of a .pt2 file."
+        )
+    if isinstance(source, ExportedProgram):
+        check_program(source)
+    module = source.module() if isinstance(source, ExportedProgram) else source
+    if examples is not None:
+        return module, tuple(examples) if isinstance(examples, tuple | list) else (examples,), {}
+    if isinstance(source, ExportedProgram) and source.example_inputs:
+        args, kwargs = source.example_inputs
+        return module, args, kwargs
+    raise QuantportError("the model has no example inputs. Pass them: compile(model, (x,), ...).")

@@ -1,0 +1,49 @@
+"""Converts between PyTorch's view of an input or output and the device's."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quantport.errors import QuantportError
+from quantport.pytorch.samples import as_tensor
+from quantport.targets.interface import TensorSpec
+
+
+def to_device(given: Any, spec: TensorSpec) -> np.ndarray:
+    x = as_tensor(given, f"input {spec.name!r}").detach().cpu()
+    fixed = (
+        isinstance(size, int) and size != got
+        for size, got in zip(spec.shape, x.shape, strict=False)
+    )
+    if x.dim() != len(spec.shape) or any(fixed):
+        raise QuantportError(
+            f"input {spec.name!r} has shape {tuple(x.shape)}, but the model was compiled for "
+            f"{spec.shape}. Pass that shape, or compile with another example."
+        )
+    is_real = spec.scale is not None or spec.dtype.is_floating_point
+    if x.is_floating_point() != is_real:
+        wanted = "floats" if is_real else "integers"
+        raise QuantportError(
+            f"input {spec.name!r} is {x.dtype}. Pass {wanted}, as to the PyTorch model."
+        )
+    if spec.scale is not None:
+        if x.isnan().any():
+            raise QuantportError(f"input {spec.name!r} holds NaN, which has no code. Remove it.")
+        limits = torch.iinfo(spec.dtype)
+        x = (torch.round(x.float() * (1 / spec.scale)) + (spec.zero_point or 0)).clamp(
+            limits.min, limits.max
+        )
+    elif not is_real and not torch.equal(x.to(spec.dtype).to(x.dtype), x):
+        raise QuantportError(
+            f"input {spec.name!r} does not fit {spec.dtype}. Keep it in that range."
+        )
+    return x.to(spec.dtype).numpy()
+
+
+def from_device(result: np.ndarray, spec: TensorSpec, dtype: torch.dtype) -> Tensor:
+    y = torch.from_numpy(np.array(result, order="C"))
+    if spec.scale is not None:
+        y = (y.float() - (spec.zero_point or 0)) * spec.scale
+    return y.to(dtype)

@@ -1,0 +1,1 @@
+"""The targets that start from the PyTorch graph: ONNX, ExecuTorch and Cadence."""

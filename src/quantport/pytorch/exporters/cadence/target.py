@@ -1,0 +1,88 @@
+"""Builds the .pte, and runs its graph on the registry's kernels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from quantport.errors import QuantportError
+from quantport.pytorch.capture import Program
+from quantport.pytorch.exporters.cadence.fusion import fuse
+from quantport.pytorch.exporters.common import Editor, ExportedBuild, explained
+from quantport.pytorch.nodes import layer_name
+from quantport.pytorch.ops import register_ops
+from quantport.pytorch.quantization import operators
+from quantport.pytorch.quantization.graphs import operator_name
+from quantport.targets.interface import Costs, Request
+
+_NO_ARITHMETIC = operators.SELECTING | operators.PADDING | operators.JOINING | operators.SHAPE_ONLY
+_NO_ARITHMETIC |= {"", "getitem", "copy", "quantized_embedding_byte"}
+
+
+class CadenceBuild(ExportedBuild):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        for spec in self.inputs:
+            if not all(isinstance(size, int) for size in spec.shape):
+                raise QuantportError(
+                    f"input {spec.name!r} has a dynamic axis, but Cadence's passes need fixed "
+                    "shapes. Compile without dynamic_shapes."
+                )
+        register_ops()
+        from quantport.pytorch.exporters.cadence.serialize import serialize
+
+        with explained("cadence"):
+            editor = _fused(request.program)
+            self.float_layers = _float_layers(editor)
+            self.pte = serialize(editor.finish())
+            self.module = self.pte.program.module(check_guards=False)
+            states = self.pte.program.graph_signature.buffers_to_mutate.values()
+            self.first_state = {name: self.module.get_buffer(name).clone() for name in states}
+            self.run(self.examples)
+        self.reset()
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        flat = [torch.from_numpy(np.array(x, order="C")) for x in inputs]
+        args, kwargs = pytree.tree_unflatten(flat, self.pte.program.call_spec.in_spec)
+        with torch.no_grad():
+            return [y.numpy().copy() for y in pytree.tree_leaves(self.module(*args, **kwargs))]
+
+    def reset(self) -> None:
+        for name, first in self.first_state.items():
+            self.module.get_buffer(name).copy_(first)
+
+    def files(self) -> dict[str, bytes]:
+        return {f"{self.name}.pte": self.pte.data}
+
+    def costs(self, measure: bool) -> Costs:
+        method = (
+            "Flash is the exact size of the .pte file and RAM that of the arena that Cadence "
+            "plans, both without the runtime. MACs are counted from the graph."
+        )
+        return Costs(method, self.layers, flash=len(self.pte.data), ram=self.pte.arena)
+
+
+def _fused(program: Program) -> Editor:
+    """A graph that came fused keeps its operators."""
+    source = program.original
+    editor = Editor(source.run_decompositions({}) if _is_fused(source) else program.exported)
+    fuse(editor)
+    return editor
+
+
+def _is_fused(program: ExportedProgram) -> bool:
+    return any(getattr(node.target, "namespace", "") == "cadence" for node in program.graph.nodes)
+
+
+def _float_layers(editor: Editor) -> list[str]:
+    found = []
+    for node in editor.graph.nodes:
+        name, results = operator_name(node), pytree.tree_leaves(node.meta.get("val"))
+        is_real = any(isinstance(x, Tensor) and x.is_floating_point() for x in results)
+        is_idle = name in _NO_ARITHMETIC or name.startswith("dequantize") or editor.is_fixed(node)
+        if is_real and not is_idle:
+            found.append(layer_name(node))
+    return list(dict.fromkeys(found))

@@ -1,0 +1,128 @@
+"""Fuses the layers that have weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from quantport.pytorch.exporters.cadence.codes import BYTES, Codes, entering, fixed_point, leaving
+from quantport.pytorch.exporters.common import Editor, weight_of
+from quantport.pytorch.quantization.graphs import argument, operator_name
+
+aten, cadence = torch.ops.aten, torch.ops.cadence
+_INT16, _INT32 = torch.iinfo(torch.int16), torch.iinfo(torch.int32)
+# Those that the kernels have: the type of the activations, and of the weights.
+_TYPES = {(torch.int8, torch.int8), (torch.uint8, torch.uint8), (torch.int16, torch.int8)}
+
+
+def fuse_embedding(editor: Editor, node: Any) -> None:
+    table, indices = weight_of(editor, node.args[0]), node.args[1]
+    if not table or table.axis or table.codes.dtype not in BYTES:
+        return
+    if indices.meta["val"].dtype == torch.int64 and indices.meta["val"].dim() in (1, 2):
+        scales, zero_points = (
+            part if part.dim() else part.expand(len(table.codes))
+            for part in (table.scales, table.zero_points.to(table.codes.dtype))
+        )
+        rows = (table.codes, scales, None if table.is_symmetric else zero_points)
+        editor.replace(node, editor.call(cadence.quantized_embedding_byte.default, *rows, indices))
+
+
+def fuse_weighted(editor: Editor, node: Any) -> None:
+    """A linear layer, or a convolution over one or two axes."""
+    x, weight, out = entering(node.args[0]), weight_of(editor, node.args[1]), leaving(node)
+    bias = argument(node, "bias")
+    if not x or not weight or weight.axis or weight.scales.dim() > 1 or not editor.is_fixed(bias):
+        return
+    is_batched = node.meta["val"].dim() == weight.codes.dim()
+    if not is_batched or weight.codes.dim() > 4 or argument(node, "transposed"):
+        return
+    channels = len(weight.codes)
+    bias = editor.value(bias).double().expand(channels) if bias else torch.zeros(channels)
+    units = x.scale * weight.scales.double().expand(channels)  # of each channel's sum
+    zero_points = weight.zero_points.unique()
+    if len(zero_points) > 1:
+        return
+    layer = _Layer(editor, node, weight.codes, int(zero_points))
+    is_direct = len(units.unique()) == 1 and (bias / units).abs().max() < _INT32.max / 2
+    if out and is_direct and out.dtype == x.dtype and (x.dtype, weight.codes.dtype) in _TYPES:
+        editor.replace(out.node, layer.call(x, (bias / units).round(), float(units[0]), out))
+    elif weight.codes.dtype == torch.int8 and x.dtype in (*BYTES, torch.int16):
+        editor.replace(node, _scaled_by_channel(layer, x, bias, units, out))
+
+
+def _scaled_by_channel(
+    layer: "_Layer", x: Codes, bias: Tensor, units: Tensor, out: Codes | None
+) -> Node:
+    """Cadence has one scale for all weights. So it sums into 16 bits, which are scaled in float.
+
+    (`quantized_linear` takes a multiplier for each channel, but its HiFi kernel reads only one.)
+    """
+    editor = layer.editor
+    steps = (layer.weight.long() - layer.zero_point).flatten(1)
+    reach = steps.abs().sum(1) * max(x.high - x.zero_point, x.zero_point - x.low)
+    if out:  # a sum that saturates the output anyway needs no room
+        ends = torch.stack([out.real(end) - bias for end in (out.low, out.high)])
+        reach = torch.minimum(reach, ends.abs().amax(0) / units)
+    step = max(1.0, float(reach.max()) / _INT16.max)
+    wide = (_INT16.min, _INT16.max, torch.int16)
+    if x.dtype != torch.int16:
+        grids = (1.0, x.zero_point, 1.0, 0, torch.int16)
+        x = Codes(editor.call(cadence.requantize.per_tensor, x.node, *grids), x.scale, 0, *wide)
+    sums = Codes(layer.node, step, 0, *wide)
+    y = sums.dequantize(editor, layer.call(x, torch.zeros_like(bias), 1.0, sums))
+    shape = [-1] + [1] * (layer.weight.dim() - 2)
+    y = editor.call(aten.mul.Tensor, y, units.float().reshape(shape))
+    return editor.call(aten.add.Tensor, y, bias.float().reshape(shape)) if bias.any() else y
+
+
+@dataclass(frozen=True)
+class _Layer:
+    editor: Editor
+    node: Node
+    weight: Tensor
+    zero_point: int  # of the weights
+
+    def call(self, x: Codes, bias: Tensor, unit: float, out: Codes) -> Node:
+        """The fused operator, whose sums and `bias` count steps of `unit`."""
+        call, bias, ratio = self.editor.call, bias.to(torch.int32), fixed_point(unit / out.scale)
+        zero_points = (x.zero_point, self.zero_point)
+        if operator_name(self.node) == "linear":
+            operands = (x.node, self.weight, bias, *zero_points)
+            return call(
+                cadence.quantized_linear.per_tensor, *operands, *ratio, out.zero_point, None
+            )
+
+        rank, groups = self.weight.dim() - 2, argument(self.node, "groups")
+        x, window = self._padded(x, rank)
+        rest = (groups, *zero_points, unit, out.scale, out.zero_point, *ratio)
+        image = cadence.quantized_conv2d_nchw.per_tensor
+        if rank == 2:
+            return call(image, x.node, self.weight, bias, *window, *rest)
+        if x.dtype in BYTES:
+            return call(
+                cadence.quantized_conv1d_ncl.per_tensor, x.node, self.weight, bias, *window, *rest
+            )
+        # Only the two-dimensional kernel takes 16 bits.
+        window = [[height, *size] for height, size in zip((1, 0, 1), window, strict=True)]
+        row = call(aten.unsqueeze.default, x.node, 2)
+        y = call(image, row, self.weight.unsqueeze(2), bias, *window, *rest)
+        return call(aten.squeeze.dim, y, 2)
+
+    def _padded(self, x: Codes, rank: int) -> tuple[Codes, list[list[int]]]:
+        """The input, and the stride, padding and dilation, which must be even on both sides."""
+        stride, padding, dilation = (
+            argument(self.node, name) for name in ("stride", "padding", "dilation")
+        )
+        stride, dilation = ((list(sizes) * rank)[:rank] for sizes in (stride, dilation))
+        if isinstance(padding, str):
+            taps = self.weight.shape[2:] if padding == "same" else [1] * rank
+            totals = [step * (size - 1) for step, size in zip(dilation, taps, strict=True)]
+            padding = [total // 2 for total in totals]
+            extra = [side for total in reversed(totals) for side in (0, total % 2)]
+            if any(extra):
+                pad = aten.constant_pad_nd.default
+                x = x._replace(node=self.editor.call(pad, x.node, extra, x.zero_point))
+        return x, [stride, (list(padding) * rank)[:rank], dilation]

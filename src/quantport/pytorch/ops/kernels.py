@@ -1,0 +1,102 @@
+"""Makes the registry's rewrites the operators' CPU kernels."""
+
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from quantport.pytorch.ops import upstream
+from quantport.pytorch.ops.registry import NAMESPACES, find_operator
+from quantport.targets.extras import is_installed, require_extra
+
+_PORTABLE = ("CompositeExplicitAutograd", "CompositeImplicitAutograd")
+_registered: set[str] = set()
+
+
+def register_ops() -> None:
+    """Gives every quantized operator its CPU kernel and its out variant.
+
+    It may be called at any time and more than once. Without ExecuTorch, which defines the out
+    variants and the `cadence` operators, it serves those that PyTorch and torchao define.
+    """
+    upstream.load_torchao()
+    if is_installed("executorch"):
+        upstream.load_executorch()
+        upstream.load_cadence()
+    register_kernels()
+
+
+def load_operators(names: Iterable[str]) -> None:
+    """Defines the quantized operators among `names`, importing no more than they need."""
+    missing = set(names).difference(upstream.defined_operators(*NAMESPACES))
+    if any(name.startswith("torchao::") for name in missing):
+        upstream.load_torchao()
+    if others := [x for x in missing if find_operator(x) and not x.startswith("torchao::")]:
+        require_extra("executorch", f"the operator {min(others)}")
+        register_ops()
+    register_kernels()
+
+
+def register_kernels() -> None:
+    """Serves the operators that are defined by now. It imports nothing."""
+    for name in upstream.defined_operators(*NAMESPACES):
+        if name not in _registered and find_operator(name):
+            _register(name)
+            _registered.add(name)
+
+
+def schema_order(schema: torch.FunctionSchema, args: Any, kwargs: Any) -> list[Any]:
+    rest = schema.arguments[len(args) :]
+    return [*args, *(kwargs.get(item.name, item.default_value) for item in rest)]
+
+
+def is_out_variant(name: str) -> bool:
+    return name.partition(".")[2].endswith("out")
+
+
+def _register(name: str) -> None:
+    operator, schema = find_operator(name), upstream.overload_named(name)._schema
+    rewrite = operator and operator.rewrite
+    namespace = name.partition("::")[0]
+    if _has_kernel(name, "CPU"):
+        return
+    if is_out_variant(name):
+        functional = name.removesuffix("out").rstrip("._")
+        if rewrite or _has_kernel(functional, *_PORTABLE):
+            compute = rewrite or upstream.overload_named(functional)
+            _library(namespace).impl(name, partial(_call_into, schema, compute), "CPU")
+    elif rewrite and not _has_kernel(name, *_PORTABLE):
+        # This key also serves fake tensors, so the operator can be traced.
+        _library(namespace).impl(name, partial(_call, schema, rewrite), _PORTABLE[0])
+    elif rewrite and namespace == "cadence":
+        # Several of Cadence's Python kernels are wrong. This key goes before theirs.
+        _library(namespace).impl(name, partial(_call, schema, rewrite), "CPU")
+
+
+@cache
+def _library(namespace: str) -> torch.library.Library:
+    """Kept, since its kernels last only as long as it does."""
+    return torch.library.Library(namespace, "IMPL")
+
+
+def _has_kernel(name: str, *keys: str) -> bool:
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys)
+
+
+def _call(schema: Any, rewrite: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with torch.no_grad():
+        results = rewrite(*schema_order(schema, args, kwargs))
+    return pytree.tree_map_only(Tensor, Tensor.contiguous, results)
+
+
+def _call_into(schema: Any, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    given = list(zip(schema.arguments, schema_order(schema, args, kwargs), strict=True))
+    outputs = [value for item, value in given if item.is_write]
+    with torch.no_grad():
+        results = compute(*(value for item, value in given if not item.is_write))
+        for output, result in zip(outputs, pytree.tree_leaves(results), strict=True):
+            output.resize_(result.shape).copy_(result)
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)

@@ -1,0 +1,125 @@
+"""Translates a call to ONNX by exporting its rewrite, and copying the result in."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from onnxscript import evaluator, ir
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from quantport.pytorch.ops.canonical import decomposed
+from quantport.pytorch.ops.kernels import schema_order
+from quantport.pytorch.ops.onnx import TRANSLATIONS
+from quantport.pytorch.quiet import quiet_libraries
+
+_EXAMPLE_SIZE = 64  # of a dynamic axis: wider than a likely window
+
+
+def translation_by_rewrite(schema: Any, rewrite: Callable[..., Any]) -> Callable[..., Any]:
+    graphs: dict[str, ir.Graph] = {}  # layers of one shape share an export
+
+    def translate(*args: Any, **kwargs: Any) -> Any:
+        recorder: Any = evaluator.default()
+        parameters = {item.name: item for item in schema.arguments}
+        given = schema_order(
+            schema,
+            list(map(_to_torch, schema.arguments, args)),
+            {name: _to_torch(parameters[name], value) for name, value in kwargs.items()},
+        )
+        values = [x for x in given if isinstance(x, ir.Value)]
+        key = repr((recorder.opset.version, pytree.tree_map_only(ir.Value, _kind, given)))
+        if key not in graphs:
+            graphs[key] = _export(_Call(rewrite, given), values, recorder.opset.version)
+        results = _copy(graphs[key], values, recorder.nodes)
+        return results[0] if len(results) == 1 else results
+
+    return translate
+
+
+def _kind(value: ir.Value) -> str:
+    return f"{value.dtype}{value.shape}"
+
+
+def _dtype(code: Any) -> torch.dtype:
+    return getattr(torch, ir.DataType(code).numpy().name)
+
+
+def _to_torch(parameter: Any, value: Any) -> Any:
+    if "ScalarType" not in str(parameter.real_type):
+        return value
+    return None if value in (None, -1) else _dtype(value)
+
+
+class _Call(nn.Module):
+    """One call of a rewrite, as a function of its tensors."""
+
+    def __init__(self, rewrite: Callable[..., Any], given: Sequence[Any]) -> None:
+        super().__init__()
+        self.arguments = lambda tensors: _substituted(given, tensors)
+        self.rewrite = rewrite
+        self.eval()
+
+    def forward(self, tensors: list[Tensor]) -> Any:
+        return self.rewrite(*self.arguments(tensors))
+
+
+def _substituted(given: Sequence[Any], tensors: Sequence[Tensor]) -> list[Any]:
+    remaining = iter(tensors)
+
+    def substitute(argument: Any) -> Any:
+        if isinstance(argument, list):  # a block whose size is dynamic spans its axis
+            shape = tensors[0].shape
+            return [shape[i] if isinstance(x, ir.Value) else x for i, x in enumerate(argument)]
+        return next(remaining) if isinstance(argument, ir.Value) else argument
+
+    return list(map(substitute, given))
+
+
+def _export(call: _Call, values: Sequence[Any], opset: int) -> ir.Graph:
+    examples, axes = [], []
+    for value in values:
+        dynamic = [axis for axis, size in enumerate(value.shape) if not isinstance(size, int)]
+        shape = [_EXAMPLE_SIZE if i in dynamic else size for i, size in enumerate(value.shape)]
+        examples.append(torch.empty(shape, dtype=_dtype(value.dtype)))
+        axes.append(dict.fromkeys(dynamic, torch.export.Dim.AUTO))
+    with quiet_libraries():
+        exported = torch.onnx.export(
+            torch.export.export(call, (examples,), dynamic_shapes=(axes,)),
+            custom_translation_table=TRANSLATIONS | _ROWS,
+            opset_version=opset,
+            verbose=False,
+        )
+    assert exported is not None
+    return exported.model.graph
+
+
+def _dequantize_rows(codes: Any, scales: Any, zero_points: Any, *rest: Any) -> Any:
+    """The values of weights are hidden here, so their rows come as tokens.
+
+    Unlike arithmetic, `DequantizeLinear` keeps them integers through the exporter's optimizer.
+    """
+    recorder: Any = evaluator.default()
+    op, (*limits, dtype) = recorder.opset, rest
+    if len(codes.shape) != 2:
+        return TRANSLATIONS[_PER_TOKEN](codes, scales, zero_points, *rest)
+    parameters = (op.Reshape(parameter, [-1]) for parameter in (scales, zero_points))
+    per_channel = TRANSLATIONS[decomposed.dequantize_per_channel.default]
+    return per_channel(codes, *parameters, 0, *limits, dtype)
+
+
+_PER_TOKEN = decomposed.dequantize_per_token.default
+_ROWS = {_PER_TOKEN: _dequantize_rows}
+
+
+def _copy(graph: ir.Graph, inputs: Sequence[ir.Value], nodes: list[ir.Node]) -> list[ir.Value]:
+    """Appends the graph's nodes, reading `inputs`, and returns their results."""
+    copies: dict[Any, Any] = {None: None, **dict(zip(graph.inputs, inputs, strict=True))}
+    for value in graph.initializers.values():
+        nodes.append(ir.node("Constant", [], {"value": value.const_value}))
+        copies[value] = nodes[-1].outputs[0]
+    for node in graph:
+        operands, count = [copies[x] for x in node.inputs], len(node.outputs)
+        nodes.append(ir.node(node.op_type, operands, dict(node.attributes), num_outputs=count))
+        copies.update(zip(node.outputs, nodes[-1].outputs, strict=True))
+    return [copies[value] for value in graph.outputs]

@@ -1,0 +1,96 @@
+"""Puts Python functions in place of a graph's calls, so that exporting traces through them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+from quantport.errors import QuantportError
+from quantport.pytorch.nodes import layer_name
+from quantport.pytorch.ops.canonical import DEQUANTIZERS, is_known
+
+aten = torch.ops.aten
+
+
+class Rewriter:
+    """Edits the module of a functional program in place.
+
+    A function that it puts in is handed constants as real tensors. What it computes from them
+    alone is computed at once, and reaches the next export as a constant.
+    """
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        self.module = module
+        copies = module.graph.find_nodes(op="call_function", target=aten.copy_.default)
+        self._values: dict[fx.Node, Any] = {node.args[0]: None for node in copies}  # state
+        for node in module.graph.nodes:
+            if node not in self._values and not self._is_constant(node):
+                self._values[node] = None
+
+    def constant(self, node: Any) -> Any:
+        """The value of a node that depends on no input and no dequantizer, else None."""
+        if not isinstance(node, fx.Node):
+            return node
+        if node not in self._values:
+            self._values[node] = self._evaluate(node)
+        return self._values[node]
+
+    def replace(self, node: fx.Node, function: Callable[..., Any], inputs: Sequence[Any]) -> None:
+        """Makes `node` compute `function(*inputs)`."""
+        given, structure = pytree.tree_flatten(list(inputs))
+        known = [self.constant(item) for item in given]
+        slots = [i for i, x in enumerate(given) if isinstance(x, fx.Node) and known[i] is None]
+        layer = layer_name(node)
+
+        def rewritten(*traced: Any) -> Any:
+            leaves = (dict(enumerate(known)) | dict(zip(slots, traced, strict=True))).values()
+            try:
+                with _Folding():
+                    return function(*pytree.tree_unflatten(leaves, structure))
+            except QuantportError as error:
+                raise QuantportError(f"layer {layer!r}: {error}") from None
+
+        self.constant(node)  # while it can still be evaluated
+        node.target, node.args, node.kwargs = rewritten, tuple(given[i] for i in slots), {}
+
+    def finish(self) -> fx.GraphModule:
+        """The edited module, without the constants that it no longer reads."""
+        graph = self.module.graph
+        for check in graph.find_nodes(
+            op="call_function", target=aten._assert_tensor_metadata.default
+        ):
+            graph.erase_node(check)
+        graph.eliminate_dead_code()
+        return fx.GraphModule(self.module, graph)
+
+    def _is_constant(self, node: fx.Node) -> bool:
+        if node.op != "call_function":
+            return node.op == "get_attr"
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        is_real = "dequantize" in getattr(node.target, "__name__", "")
+        return not (is_random or is_real or any(x in self._values for x in node.all_input_nodes))
+
+    def _evaluate(self, node: fx.Node) -> Any:
+        target: Any = node.target
+        if node.op == "get_attr":
+            value = fx.graph_module._get_attr(self.module, target)
+            return value.detach() if isinstance(value, Tensor) else value
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self.constant)
+        return target(*args, **kwargs)
+
+
+class _Folding(TorchFunctionMode):
+    """Hides from the tracer the calls on constants, but for those that dequantize them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        inputs = pytree.tree_leaves((args, kwargs))
+        if func in DEQUANTIZERS or any(
+            isinstance(x, torch.SymInt) or not is_known(x) for x in inputs
+        ):
+            return func(*args, **(kwargs or {}))
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            return func(*args, **(kwargs or {}))

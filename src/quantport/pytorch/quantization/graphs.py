@@ -1,0 +1,85 @@
+"""Small questions about, and edits of, an exported FX graph."""
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import FakeTensor
+from torch.fx import GraphModule, Node, map_arg
+
+from quantport.pytorch.nodes import arguments
+
+
+def operator_name(node: Node) -> str:
+    """`add` for any overload of `aten.add`; empty for a node that is no call."""
+    if node.op != "call_function":
+        return ""
+    function: Any = getattr(node.target, "overloadpacket", node.target)
+    return function.__name__
+
+
+def argument(node: Node, name: str) -> Any:
+    """An operator's argument, by its name in the schema; None if it has no such argument."""
+    names = [formal.name for formal in schema_arguments(node)]
+    return arguments(node)[names.index(name)] if name in names else None
+
+
+def schema_arguments(node: Node) -> list[torch.Argument]:
+    schema = getattr(node.target, "_schema", None)
+    return schema.arguments if schema else []
+
+
+def first_operand(node: Node) -> Node:
+    return node.all_input_nodes[0]
+
+
+def is_float(node: Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def stored(module: Any, node: Node) -> Tensor:
+    """The tensor behind a `get_attr` node."""
+    return attrgetter(str(node.target))(module)
+
+
+def unused_name(module: GraphModule, name: str) -> str:
+    while hasattr(module, name):
+        name += "_"
+    return name
+
+
+def add_parameter(module: GraphModule, value: Tensor, user: Node, role: str) -> Node:
+    """Stores `value` in the module and returns a node, just before `user`, that reads it."""
+    name = unused_name(module, f"{user.name}_{role}")
+    module.register_parameter(name, torch.nn.Parameter(value.detach().float()))
+    with module.graph.inserting_before(user):
+        node = module.graph.get_attr(name)
+    node.meta["val"] = user.meta["val"].new_empty(value.shape)
+    return node
+
+
+class Writer:
+    """Adds calls just before `anchor`, as part of its layer."""
+
+    def __init__(self, anchor: Node) -> None:
+        self._anchor = anchor
+
+    def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        graph = self._anchor.graph
+        with graph.inserting_before(self._anchor):
+            node = graph.call_function(target, args, kwargs)
+        values = map_arg(args, lambda operand: operand.meta["val"])
+        traced = (each.meta.get("val") for each in graph.find_nodes(op="placeholder"))
+        mode = next(x.fake_mode for x in traced if isinstance(x, FakeTensor))
+        with mode, enable_python_dispatcher():  # the latter keeps free sizes free
+            node.meta.update(self._anchor.meta, val=target(*values, **kwargs))
+        return node
+
+    def size(self, node: Node, axis: int) -> int | Node:
+        value = node.meta["val"]
+        if isinstance(value.shape[axis], int):
+            return value.shape[axis]
+        return self(torch.ops.aten.sym_size.int, node, axis % value.ndim)

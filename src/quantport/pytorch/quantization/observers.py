@@ -1,0 +1,182 @@
+"""Modules that watch a tensor during calibration or training and choose its parameters."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchao.quantization.pt2e import ObserverBase
+
+from quantport.errors import QuantportError
+from quantport.pytorch.quantization import ranges
+from quantport.pytorch.quantization.schemes import Grid
+
+# For a tensor that was always zero. Small, so that it coarsens no bias or sum that it meets.
+_IDLE_SCALE = 2.0**-16
+_SMALLEST_SCALE = 2.0**-60  # the product of two is still a normal float32
+
+
+class Observer(ObserverBase):
+    def __init__(self, grid: Grid, layer: str, axis: int | None = None) -> None:
+        super().__init__(grid.dtype)
+        self.grid, self.layer, self.ch_axis = grid, layer, axis
+        self.quant_min, self.quant_max = grid.low, grid.high
+        per_tensor = torch.per_tensor_symmetric if grid.symmetric else torch.per_tensor_affine
+        self.qscheme = per_tensor if axis is None else torch.per_channel_symmetric
+
+    def _not_finite(self) -> QuantportError:
+        return QuantportError(
+            f"layer '{self.layer}' holds or computes values that are not finite; "
+            "check the model's weights, and that the data is scaled as in training"
+        )
+
+    def _finite(self, x: Tensor) -> Tensor:
+        if not x.isfinite().all():
+            raise self._not_finite()
+        return x.detach()
+
+    def _never_ran(self) -> QuantportError:
+        return QuantportError(
+            f"layer '{self.layer}' has seen no data; run the prepared model before convert_pt2e"
+        )
+
+
+class ActivationObserver(Observer):
+    """Keeps the extremes. With a `decay`, as in training, it forgets old ones."""
+
+    extremes: Tensor
+
+    def __init__(self, grid: Grid, layer: str, decay: float = 0.0) -> None:
+        super().__init__(grid, layer)
+        self.decay = decay
+        self.floor = -math.inf  # what lies this low is a mask
+        self.register_buffer("extremes", torch.tensor([math.inf, -math.inf]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        values = x.detach()
+        if values.numel():
+            low, high = map(float, values.aminmax())
+            if math.isnan(low):
+                raise self._not_finite()
+            if low <= self.floor or math.isinf(high):  # a mask, which no range could hold
+                values = values.where((values > self.floor) & values.isfinite(), 0)
+                low, high = map(float, values.aminmax())
+            self._record(values, low, high)
+        return x
+
+    def _record(self, values: Tensor, low: float, high: float) -> None:
+        old_low, old_high = (extreme * (1 - self.decay) for extreme in self.extremes.tolist())
+        self.extremes.copy_(torch.tensor([min(low, old_low), max(high, old_high)]))
+
+    def _range(self) -> tuple[float, float]:
+        low, high = self.extremes.tolist()
+        return low, high
+
+    def calculate_qparams(self, **_: Any) -> tuple[Tensor, Tensor]:
+        grid = self.grid
+        low, high = self._range() if self.extremes.isfinite().all() else (0.0, 0.0)
+        low, high = min(low, 0) * grid.headroom, max(high, 0) * grid.headroom
+        scale = max(-low, high) / grid.high if grid.symmetric else (high - low) / grid.steps
+        scale = max(scale, _SMALLEST_SCALE) if scale else _IDLE_SCALE
+        zero_point = 0 if grid.symmetric else grid.low - round(low / scale)
+        return torch.tensor([scale]), torch.tensor([zero_point], dtype=torch.int32)
+
+
+class HistogramObserver(ActivationObserver):
+    """Also counts the values, for a method that clips the rarest.
+
+    A bin is the upper half of a float32, so bins need no range in advance and the order of the
+    samples does not matter.
+    """
+
+    def __init__(self, grid: Grid, layer: str, method: ranges.Method) -> None:
+        super().__init__(grid, layer)
+        self.method = method
+        self.counts = torch.zeros(2**16, dtype=torch.int64)
+        self._chosen: tuple[float, float] | None = None
+
+    def _record(self, values: Tensor, low: float, high: float) -> None:
+        super()._record(values, low, high)
+        bins = (values.float().flatten().cpu().view(torch.int32) >> 16) & 0xFFFF
+        self.counts.index_add_(0, bins, torch.ones(1, dtype=torch.int64).expand(len(bins)))
+        self._chosen = None
+
+    def _range(self) -> tuple[float, float]:
+        if self._chosen is None:
+            bins = self.counts.nonzero().flatten()
+            values, order = (bins << 16).int().view(torch.float32).double().sort()
+            values[0], values[-1] = super()._range()
+            self._chosen = self.method(values, self.counts[bins[order]].double(), self.grid)
+        return self._chosen
+
+
+class WeightObserver(Observer):
+    """One scale for each output channel, coarse enough that no accumulator overflows."""
+
+    def __init__(self, grid: Grid, layer: str, axis: int) -> None:
+        super().__init__(grid, layer, axis)
+        self.axis = axis
+        self.weight: Tensor | None = None
+        self.uses: list[tuple[Observer, BiasObserver | None]] = []  # input and bias of each call
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.weight = self._finite(x).clone()
+        return x
+
+    def _rows(self) -> Tensor:
+        if self.weight is None:
+            raise self._never_ran()
+        return self.weight.movedim(self.axis, 0).flatten(1).float()
+
+    def calculate_qparams(self, **_: Any) -> tuple[Tensor, Tensor]:
+        rows = self._rows()
+        scale = rows.abs().amax(1) / self.grid.high
+        # A dead channel gets a scale that keeps its multiplier near those of the others.
+        scale = scale.clamp(min=max((float(scale.max()) or 1.0) * 2**-16, _SMALLEST_SCALE))
+        if self.grid.steps < 64:
+            scale = _least_error_scale(rows, scale, self.grid)
+        for source, bias in self.uses:
+            scale = torch.maximum(scale, _finest_safe_scale(rows, source, bias))
+        return scale, torch.zeros_like(scale, dtype=torch.int64)
+
+
+class BiasObserver(Observer):
+    """A bias is added to the accumulator, so its scale is the input's times the weight's."""
+
+    def __init__(self, grid: Grid, layer: str, source: Observer, weight: WeightObserver) -> None:
+        super().__init__(grid, layer, axis=0)
+        self.factors = (source, weight)  # in a tuple, so that they do not become submodules
+        self.bias: Tensor | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.bias = self._finite(x)
+        return x
+
+    def calculate_qparams(self, **_: Any) -> tuple[Tensor, Tensor]:
+        if self.bias is None:
+            raise self._never_ran()
+        source, weight = (factor.calculate_qparams()[0] for factor in self.factors)
+        # The groups of a transposed convolution share the weight's scales.
+        scale = (float(source) * weight).repeat(len(self.bias) // len(weight))
+        return scale, torch.zeros_like(scale, dtype=torch.int64)
+
+
+def _least_error_scale(rows: Tensor, scale: Tensor, grid: Grid) -> Tensor:
+    """With few steps, it pays to clip a channel's largest weights."""
+    candidates = torch.linspace(1, 0.4, 25, device=scale.device)[:, None] * scale
+    errors = [
+        ((rows / step).round().clamp(grid.low, grid.high) * step - rows).square().sum(1)
+        for step in candidates[:, :, None]
+    ]
+    return candidates.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
+
+
+def _finest_safe_scale(rows: Tensor, source: Observer, bias: BiasObserver | None) -> Tensor:
+    """The weight scale at which the worst input fills half of int32; rounding may need the rest."""
+    reach = torch.zeros_like(rows[:, 0])
+    if source.grid.dtype.itemsize == 1:  # wider inputs get wider accumulators, but no wider bias
+        reach += source.grid.steps * rows.abs().sum(1)
+    if bias is not None and bias.bias is not None:
+        largest = bias.bias.abs().reshape(-1, len(rows)).amax(0)
+        reach += largest / float(source.calculate_qparams()[0])
+    return reach / 2**30

@@ -1,0 +1,70 @@
+"""What the quantizer knows of ATen operators. Any other has its inputs and outputs quantized."""
+
+from torch.fx import Node
+
+from quantport.pytorch.quantization.graphs import argument, operator_name
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+CLAMPS = _names("relu relu6 hardtanh clamp clamp_min clamp_max clip")
+CASTS = _names("to _to_copy type_as")
+ARITHMETIC = _names("add sub rsub mul div true_divide neg")
+DROPOUTS = _names("dropout feature_dropout alpha_dropout feature_alpha_dropout")
+BATCH_NORMS = _names(
+    "batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training"
+    " _native_batch_norm_legit_functional"
+)
+# Pointwise, whether or not PyTorch tags them so.
+ACTIVATIONS = _names(
+    "celu elu gelu hardshrink hardsigmoid hardswish leaky_relu log_sigmoid mish prelu rrelu selu"
+    " silu softplus softshrink square threshold where"
+)
+# These end by rescaling an accumulator, which applies a following clamp for free.
+ACCUMULATING = ARITHMETIC | _names(
+    "avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d mean sum"
+    " softmax _softmax matmul mm bmm"
+)
+SOFTMAX = _names("softmax _softmax _safe_softmax log_softmax _log_softmax")
+MASK_MAKING = _names(
+    "masked_fill where full full_like new_full fill scalar_tensor lift_fresh_copy triu tril"
+)
+# Every value of the result is a value of the first operand.
+SELECTING = _names(
+    "alias amax amin channel_shuffle chunk clone contiguous embedding expand expand_as flatten flip"
+    " gather index index_select max_pool1d max_pool2d max_pool3d max_pool1d_with_indices"
+    " max_pool2d_with_indices adaptive_max_pool1d adaptive_max_pool2d movedim narrow permute"
+    " pixel_shuffle pixel_unshuffle repeat repeat_interleave reshape reshape_as roll select"
+    " slice split"
+    " split_with_sizes squeeze swapaxes t numpy_T mT tensor_split tile transpose unbind unflatten"
+    " unfold unsqueeze upsample_nearest1d upsample_nearest2d _upsample_nearest_exact1d"
+    " _upsample_nearest_exact2d view view_as _unsafe_view"
+)
+PADDING = _names(
+    "pad constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d"
+)
+JOINING = _names("cat concat concatenate stack hstack vstack slice_scatter select_scatter")
+COPYING = JOINING | _names("embedding index index_select gather copy_")  # from constants too
+# These read no values of any operand, and those none but the first operand's.
+SHAPE_ONLY = _names(
+    "sym_size sym_numel empty_like full_like ones_like zeros_like new_empty new_full new_ones"
+    " new_zeros"
+)
+FIRST_ONLY = _names("expand_as reshape_as view_as type_as")
+
+
+# The axis of the output channels in the weight.
+_WEIGHTED = {
+    **dict.fromkeys(_names("linear conv1d conv2d conv3d convolution"), 0),
+    **dict.fromkeys(_names("conv_transpose1d conv_transpose2d conv_transpose3d"), 1),
+}
+
+
+def channel_axis(node: Node) -> int | None:
+    """Of the weight of a convolution or a linear layer; None for any other node."""
+    axis = _WEIGHTED.get(operator_name(node))
+    if axis is None or argument(node, "weight").meta["val"].ndim < 2:
+        return None
+    return 1 if argument(node, "transposed") else axis

@@ -1,0 +1,134 @@
+"""Gives each tensor that becomes integers its observer."""
+
+from dataclasses import dataclass
+
+from torch.fx import Graph, Node
+
+from quantport.pytorch.nodes import layer_name
+from quantport.pytorch.quantization import operators, ranges, recurrent
+from quantport.pytorch.quantization.dynamic import GroupObserver, TokenObserver, fitting_group_size
+from quantport.pytorch.quantization.graphs import argument, first_operand, is_float, operator_name
+from quantport.pytorch.quantization.masks import FAR_BELOW, filled_nodes
+from quantport.pytorch.quantization.observers import (
+    ActivationObserver,
+    BiasObserver,
+    HistogramObserver,
+    Observer,
+    WeightObserver,
+)
+from quantport.pytorch.quantization.overrides import Overrides
+from quantport.pytorch.quantization.placement import Placement
+from quantport.pytorch.quantization.schemes import BIAS, MEMORY, Grid, Scheme
+
+# A node's result, or an operand on its way into a node.
+Site = Node | tuple[Node, Node]
+
+_TRAINING_DECAY = 0.01
+
+
+@dataclass(frozen=True)
+class Settings:
+    scheme: Scheme
+    overrides: Overrides
+    method: ranges.Method
+    group_size: int
+
+
+class Sites:
+    """`observers` lists the sites in the order in which torchao visits them."""
+
+    def __init__(self, graph: Graph, settings: Settings, training: bool) -> None:
+        self.observers: dict[Site, Observer] = {}
+        self._settings, self._training = settings, training
+        self._placement = placement = Placement(graph)
+        self._grids = self._overridden_grids()
+        for group in map(placement.group, recurrent.memories(graph, placement.operands)):
+            if settings.scheme.activations or group in self._grids:
+                self._grids[group] = MEMORY
+        self._results = {placement.group(node) for node in graph.output_node().all_input_nodes}
+        self._activations: dict[Node, ActivationObserver] = {}
+        self._tokens: dict[Node, Observer] = {}
+        self._weights: dict[tuple[Node, Grid, int], WeightObserver] = {}
+        for node, operands in placement.operands.items():
+            for operand in placement.rounded_operands(node):
+                self._add((operand, node), operand if operand in operands else node)
+            self._add_constants(node, operands)
+            if operands and placement.is_rounded(node):
+                self._add(node, node)
+        for group in self._activations.keys() & map(placement.group, filled_nodes(graph)):
+            self._activations[group].floor = FAR_BELOW
+
+    def _add(self, site: Site, tensor: Node) -> None:
+        if observer := self._activation(tensor):
+            self.observers[site] = observer
+
+    def _activation(self, node: Node) -> Observer | None:
+        group = self._placement.group(node)
+        grid, method = (
+            self._grids.get(group, self._settings.scheme.activations),
+            self._settings.method,
+        )
+        if grid and group not in self._activations:
+            layer = layer_name(group)
+            if self._training:
+                self._activations[group] = ActivationObserver(grid, layer, _TRAINING_DECAY)
+            elif method is ranges.min_max or group in self._results:  # never clip the top score
+                self._activations[group] = ActivationObserver(grid, layer)
+            else:
+                self._activations[group] = HistogramObserver(grid, layer, method)
+        return self._activations.get(group)
+
+    def _add_constants(self, node: Node, operands: list[Node]) -> None:
+        name, axis = operator_name(node), operators.channel_axis(node)
+        scheme = self._settings.overrides.scheme_of(node) or self._settings.scheme
+        if axis is not None and operands == [first_operand(node)]:
+            if name == "linear" and scheme.groups and first_operand(node).meta["val"].shape[-1] > 1:
+                self._add_dynamic_linear(node, scheme.groups)
+            else:
+                self._add_weights(node, scheme.weights, axis)
+        elif name == "embedding" and not scheme.activations and first_operand(node) not in operands:
+            self._weight(first_operand(node), node, scheme.weights, axis=0)
+        elif name in ("matmul", "bmm"):
+            for constant in filter(is_float, set(node.all_input_nodes) - set(operands)):
+                self._add((constant, node), constant)
+        for weight in recurrent.weights(node):
+            if weight not in operands:
+                self._weight(weight, node, scheme.weights, axis=0)
+
+    def _add_weights(self, node: Node, grid: Grid, axis: int) -> None:
+        scales = self._weight(argument(node, "weight"), node, grid, axis)
+        if source := self._activation(first_operand(node)):
+            bias, offsets = argument(node, "bias"), None
+            channels = argument(node, "weight").meta["val"].shape[axis]
+            if bias and bias.meta["val"].ndim == 1 and len(bias.meta["val"]) >= channels:
+                offsets = BiasObserver(BIAS, layer_name(node), source, scales)
+                self.observers[bias, node] = offsets
+            scales.uses.append((source, offsets))
+
+    def _add_dynamic_linear(self, node: Node, grid: Grid) -> None:
+        x, weight, layer = first_operand(node), argument(node, "weight"), layer_name(node)
+        size = fitting_group_size(weight.meta["val"].shape[-1], self._settings.group_size)
+        tokens = TokenObserver(layer, self._training)
+        groups = GroupObserver(grid, layer, size, self._training)
+        self.observers[x, node] = self._tokens.setdefault(x, tokens)
+        self.observers[weight, node] = self._weights.setdefault((weight, grid, 0), groups)
+
+    def _weight(self, weight: Node, user: Node, grid: Grid, axis: int) -> WeightObserver:
+        fresh = WeightObserver(grid, layer_name(user), axis)
+        observer = self.observers[weight, user] = self._weights.setdefault(
+            (weight, grid, axis), fresh
+        )
+        return observer
+
+    def _overridden_grids(self) -> dict[Node, Grid]:
+        """An override holds for what a layer reads and writes; where two meet, the finer wins."""
+        layers: dict[Grid, list[Node]] = {}
+        for node, operands in self._placement.operands.items():
+            scheme = self._settings.overrides.scheme_of(node)
+            if operands and node.op != "output" and scheme and scheme.activations:
+                layers.setdefault(scheme.activations, []).append(node)
+        return {
+            group: grid
+            for grid in sorted(layers, key=lambda grid: grid.steps)
+            for group in self._placement.boundary(layers[grid])
+        }

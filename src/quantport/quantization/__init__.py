@@ -1,9 +1,0 @@
-"""From a float model to a PT2E graph with quantize/dequantize pairs."""
-
-from quantport.quiet import quiet_libraries
-
-with quiet_libraries():  # torchao complains of each GPU library that it cannot load
-    from quantport.quantization.post_training import quantize
-    from quantport.quantization.quantizer import Quantizer
-
-__all__ = ["Quantizer", "quantize"]

@@ -1,0 +1,82 @@
+"""Runs and measures the generated C for the `c` and Cortex-M targets."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from quantport.codegen.generator import generate
+from quantport.codegen.self_test import self_test
+from quantport.engines import CoreEngine, Engine, HostEngine, start_core
+from quantport.targets.arena import buffers_of
+from quantport.targets.integer import IntegerBuild
+from quantport.targets.interface import Costs, LayerCost, Request
+
+
+class CBuild(IntegerBuild):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.target = request.target
+        self.module, self.program = generate(self.graph, self.name, self.target)
+
+    @cached_property
+    def engine(self) -> Engine:
+        if self.target == "c":
+            return HostEngine(self.module)
+        return start_core(self.module, self.target)
+
+    def execute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        results = self.engine.run([x.tobytes() for x in inputs])
+        return [
+            np.frombuffer(data, port.tensor.dtype).reshape(port.tensor.shape).copy()
+            for data, port in zip(results, self.graph.outputs, strict=True)
+        ]
+
+    def reset(self) -> None:
+        if "engine" in vars(self):
+            self.engine.reset()
+
+    def files(self) -> dict[str, bytes]:
+        # Only the saved file has the self-test, since making it runs the interpreter.
+        source = self.module.source + self_test(self.graph, self.program, self.name)
+        return {
+            f"{self.name}.h": self.module.header.encode(),
+            f"{self.name}.c": source.encode(),
+        }
+
+    def costs(self, measure: bool) -> Costs:
+        layers = [
+            LayerCost(step.node.layer, step.name, step.node.macs, step.flash, step.ram)
+            for step in self.program.steps
+        ]
+        known = Costs(
+            "RAM and MACs are exact. Flash and speed are measured by building for a Cortex-M core.",
+            layers,
+            buffers=buffers_of(self.program.graph, self.program.plan),
+            ram=self.module.arena_size,
+            ram_lower_bound=self.program.plan.lower_bound,
+        )
+        if not measure or self.target == "c":
+            return known
+        assert isinstance(self.engine, CoreEngine)
+        # Every bit pattern is a valid integer, but not a valid float or a likely index.
+        random = np.random.default_rng(0)
+        tensors = [port.tensor for port in self.graph.inputs]
+        inputs = [random.integers(-128, 128, x.shape).astype(x.dtype).tobytes() for x in tensors]
+        measured = self.engine.measure(inputs)
+        spent = [
+            replace(layer, cycles=cost) if measured.cycles else replace(layer, instructions=cost)
+            for layer, cost in zip(layers, measured.step_costs, strict=True)
+        ]
+        return replace(
+            known,
+            method=f"{measured.method} Built with {measured.compiler}.",
+            layers=spent,
+            flash=measured.flash,
+            stack=measured.stack,
+            cycles=measured.cycles,
+            instructions=measured.instructions,
+        )
+
+
+build = CBuild

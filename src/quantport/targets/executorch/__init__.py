@@ -1,5 +1,0 @@
-"""The `executorch` target: a .pte for the stock runtime, with no delegate."""
-
-from quantport.targets.executorch.target import ExecuTorchBuild as build
-
-__all__ = ["build"]

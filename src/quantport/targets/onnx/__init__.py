@@ -1,5 +1,0 @@
-"""The `onnx` target: a QDQ model, run by ONNX Runtime."""
-
-from quantport.targets.onnx.target import OnnxBuild as build
-
-__all__ = ["build"]

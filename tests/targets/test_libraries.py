@@ -1,0 +1,134 @@
+"""Each library is used as its build system would use it."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+from torch import nn
+
+import quantport as qp
+from quantport.cli import main
+from quantport.targets.libraries import LAYOUTS
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    x = torch.randn(8, 6)
+    quantized = qp.quantize(nn.Linear(6, 3).eval(), [x])
+    return lambda name, target="c": qp.compile(quantized, (x[:1],), target=target, name=name)
+
+
+@pytest.fixture(scope="module")
+def kws(compiled):
+    return compiled("kws")
+
+
+def build_with_cmake(folder, script, main_c, *options):
+    """Returns the exit status of the program `app`."""
+    head = "cmake_minimum_required(VERSION 3.13)\nproject(app C)\nadd_executable(app main.c)\n"
+    (folder / "CMakeLists.txt").write_text(head + script, encoding="utf-8")
+    (folder / "main.c").write_text(main_c)
+    subprocess.run(["cmake", "-B", "build", *options], cwd=folder, check=True)
+    subprocess.run(["cmake", "--build", "build"], cwd=folder, check=True)
+    return subprocess.run([folder / "build/app"]).returncode
+
+
+HOOKED_MAIN = """
+    #include "kws.h"
+    _Alignas(16) static uint8_t arena[KWS_ARENA_SIZE];
+    extern const char __start_slow[], __stop_slow[];
+    static int calls;
+    void kws_before_layer(int layer) { calls += 10; }
+    void kws_after_layer(int layer) { calls += 1; }
+    int main(void) { return kws_self_test(arena) || __stop_slow - __start_slow < 18 ? 1 : calls; }
+"""
+
+
+def test_two_cmake_libraries_with_their_own_options(kws, compiled, tmp_path):
+    kws.save(tmp_path / "mes modèles", library="cmake")
+    compiled("app").save(tmp_path / "other", library="cmake")  # the name of the user's target
+    script = """
+        add_subdirectory("mes modèles")
+        add_subdirectory(other)
+        target_link_libraries(app PRIVATE quantport::kws quantport::app)"""
+    main_c = HOOKED_MAIN + '#include "app.h"\nvoid (*second)(void *) = app_run;'
+    options = ["-DKWS_SELF_TEST=ON", "-DKWS_LAYER_HOOKS=ON", "-DKWS_WEIGHTS_SECTION=slow"]
+    assert build_with_cmake(tmp_path, script, main_c, *options) == 11
+
+
+def test_a_zephyr_module_builds_with_stand_ins_for_zephyr_s_commands(kws, tmp_path):
+    kws.save(tmp_path / "module", library="zephyr")
+    settings = {"": "y", "_SELF_TEST": "y", "_LAYER_HOOKS": "y", "_WEIGHTS_SECTION": "slow"}
+    kconfig = (tmp_path / "module/zephyr/Kconfig").read_text()
+    assert all(f"config QUANTPORT_KWS{suffix}\n" in kconfig for suffix in settings)
+    script = """
+        add_library(zephyr_interface INTERFACE)
+        target_compile_definitions(zephyr_interface INTERFACE
+            CONFIG_QUANTPORT_KWS_WEIGHTS_SECTION="slow")
+        macro(zephyr_include_directories folder)
+            target_include_directories(zephyr_interface INTERFACE ${folder})
+        endmacro()
+        macro(zephyr_compile_definitions_ifdef toggle definition)
+            if(${${toggle}})
+                target_compile_definitions(zephyr_interface INTERFACE ${definition})
+            endif()
+        endmacro()
+        macro(zephyr_library_named name)
+            set(library ${name})
+            add_library(${name} STATIC)
+            target_link_libraries(${name} PUBLIC zephyr_interface)
+        endmacro()
+        macro(zephyr_library_sources source)
+            target_sources(${library} PRIVATE ${source})
+        endmacro()
+        macro(zephyr_library_compile_definitions definition)
+            target_compile_definitions(${library} PRIVATE ${definition})
+        endmacro()
+        add_subdirectory(module/zephyr)
+        target_link_libraries(app PRIVATE quantport_kws)"""
+    options = [f"-DCONFIG_QUANTPORT_KWS{suffix}={value}" for suffix, value in settings.items()]
+    assert build_with_cmake(tmp_path, script, HOOKED_MAIN, *options) == 11
+
+
+def test_the_arduino_sketch_passes_its_self_test_with_no_flags(kws, tmp_path):
+    kws.save(tmp_path, library="arduino")
+    lines = (tmp_path / "library.properties").read_text().splitlines()
+    required = {"name", "version", "author", "maintainer", "sentence", "paragraph", "url"}
+    assert required <= dict(line.split("=", 1) for line in lines).keys()
+    (tmp_path / "core.cpp").write_text("""
+        #include <iostream>
+        #include <string.h>
+        struct {
+            void begin(long) {}
+            explicit operator bool() { return true; }
+            template <class T> void print(T x) { std::cout << x; }
+            template <class T> void println(T x) { std::cout << x << "\\n"; }
+        } Serial;
+        unsigned long micros() { static long now; return now += 7; }
+        void delay(long) {}
+        #include "examples/SelfTest/SelfTest.ino"
+        int main() { setup(), loop(); }""")
+    command = ["gcc", "-Wall", "-Werror", "-Isrc", "core.cpp", "src/kws.c", "-lstdc++"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert subprocess.check_output([tmp_path / "a.out"]) == b"Self-test passed\n7 us\n"
+
+
+def test_a_platformio_library_holds_the_same_c(kws, tmp_path):
+    kws.save(tmp_path / "plain")
+    written = kws.save(tmp_path / "lib", library="platformio")
+    assert set(written) == {path for path in (tmp_path / "lib").rglob("*") if path.is_file()}
+    manifest = json.loads((tmp_path / "lib/library.json").read_text())
+    assert manifest["name"] == "kws"
+    for name in manifest["headers"], "kws.c":
+        assert (tmp_path / "lib/src" / name).read_text() == (tmp_path / "plain" / name).read_text()
+
+
+def test_a_library_that_cannot_be_made_is_refused(kws, compiled, tmp_path, capsys):
+    with pytest.raises(qp.QuantportError, match=f"'make'.*{', '.join(LAYOUTS)}"):
+        kws.save(tmp_path, library="make")
+    with pytest.raises(qp.QuantportError, match=r"'reference' gives no C.*cortex-m4"):
+        compiled("kws", "reference").save(tmp_path, library="cmake")
+    assert main(["compile", "unread.pt2", "-t", "onnx", "--library", "zephyr", "-o", "out"]) == 1
+    assert "'onnx' gives no C" in capsys.readouterr().err
+    assert not any(tmp_path.iterdir())
