@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import fx
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from quantport.errors import QuantportError
 from quantport.pytorch.capture import Program, Source, capture, is_quantized, load
+from quantport.pytorch.compat import pytree
 from quantport.pytorch.conversion import from_device, to_device
 from quantport.pytorch.origins import Snapshot, origin_of
 from quantport.report import Report, Verification, check_fit, summarize, verify

@@ -8,9 +8,9 @@ from torch import nn
 
 import quantport as qp
 from quantport import ir
-from quantport.lowering import lower
 from quantport.passes import optimize
 from quantport.pytorch.capture import capture
+from quantport.pytorch.walk import lower
 from support.lowering import int8_weight, rounded
 from support.quantized import Lambda
 

@@ -1,5 +1,1 @@
-"""From the canonical PyTorch graph to the IR."""
-
-from quantport.lowering.walk import Lowered, lower
-
-__all__ = ["Lowered", "lower"]
+"""Real arithmetic to integer IR, in NumPy alone, for every source of models."""

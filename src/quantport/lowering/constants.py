@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
 from quantport.lowering.builder import Builder
 from quantport.lowering.registry import REARRANGING
 from quantport.lowering.values import Constant, Encoding, Value
 from quantport.pytorch.capture import arguments
+from quantport.pytorch.compat import pytree
 
 decomposed = torch.ops.quantized_decomposed
 DEQUANTIZERS = (

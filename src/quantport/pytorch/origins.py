@@ -9,7 +9,8 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
+
+from quantport.pytorch.compat import pytree
 
 
 @dataclass(frozen=True)

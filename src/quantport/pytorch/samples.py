@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from quantport.errors import QuantportError
+from quantport.pytorch.compat import pytree
 
 Inputs = tuple[Tensor, ...]
 # An iterable of tensors, arrays, tuples or dicts; one stack of samples; or the path of a file.

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
+from quantport.pytorch.compat import pytree
 from quantport.report import page
 from quantport.report.agreement import walked_graph
 from quantport.report.outline import Block, outline

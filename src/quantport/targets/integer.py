@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from quantport import ir
-from quantport.lowering import Lowered, lower
 from quantport.passes import optimize
 from quantport.passes.rewriting import remove_dead_nodes
+from quantport.pytorch.walk import Lowered, lower
 from quantport.targets.interface import Build, Request, TensorSpec
 
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from quantport.errors import QuantportError
 from quantport.pytorch.capture.archive import load
 from quantport.pytorch.capture.dialects import in_canonical_operators, is_canonical
+from quantport.pytorch.compat import pytree
 from quantport.pytorch.limits import check_model, check_program
 from quantport.pytorch.nodes import written_state
 from quantport.pytorch.ops import NAMESPACES, register_kernels

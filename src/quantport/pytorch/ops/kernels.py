@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from quantport.pytorch.compat import pytree
 from quantport.pytorch.ops import upstream
 from quantport.pytorch.ops.registry import NAMESPACES, find_operator
 from quantport.targets.extras import is_installed, require_extra

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from onnxscript import evaluator, ir
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from quantport.pytorch.compat import pytree
 from quantport.pytorch.ops.canonical import decomposed
 from quantport.pytorch.ops.kernels import schema_order
 from quantport.pytorch.ops.onnx import TRANSLATIONS

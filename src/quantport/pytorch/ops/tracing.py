@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from quantport.errors import QuantportError
+from quantport.pytorch.compat import pytree
 from quantport.pytorch.nodes import layer_name
 from quantport.pytorch.ops.canonical import DEQUANTIZERS, is_known
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from quantport.errors import QuantportError
+from quantport.pytorch.compat import pytree
 from quantport.pytorch.samples import Item, as_tensor
 
 _MOST_STARRED = 32  # of the arguments that `*args` takes

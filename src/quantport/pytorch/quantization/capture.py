@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
-from torch.utils import _pytree as pytree
 
 from quantport.errors import QuantportError
+from quantport.pytorch.compat import pytree
 from quantport.pytorch.limits import check_as_it_runs
 from quantport.pytorch.quantization.assignments import Place, assigned_buffers, write_in_place
 from quantport.pytorch.quantization.calling import Arguments, Signature

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
-from torch.utils import _pytree as pytree
 
 from quantport import ir
 from quantport.pytorch.capture import arguments
+from quantport.pytorch.compat import pytree
 from quantport.pytorch.conversion import from_device, to_device
 from quantport.pytorch.exporters.common import Editor
 from quantport.report.layers import Layer

@@ -10,9 +10,9 @@ from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.scalar_type import ScalarType
 from executorch.exir.version import EXECUTORCH_SCHEMA_VERSION
-from torch.utils import _pytree as pytree
 
 from quantport import ir
+from quantport.pytorch.compat import pytree
 from quantport.targets.ethos_u.vela import Buffer, Compiled
 
 ALIGNMENT = 16

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from quantport.errors import QuantportError
 from quantport.pytorch.capture import Program
+from quantport.pytorch.compat import pytree
 from quantport.pytorch.exporters.cadence.fusion import fuse
 from quantport.pytorch.exporters.common import Editor, ExportedBuild, explained
 from quantport.pytorch.nodes import layer_name

@@ -18,8 +18,8 @@ from torch.export.graph_signature import (
     OutputSpec,
     TensorArgument,
 )
-from torch.utils import _pytree as pytree
 
+from quantport.pytorch.compat import pytree
 from quantport.pytorch.nodes import layer_name
 
 aten = torch.ops.aten

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
-from torch.utils import _pytree as pytree
 
+from quantport.pytorch.compat import pytree
 from quantport.pytorch.nodes import arguments, layer_name, written_state
 from quantport.pytorch.quantization import operators
 from quantport.pytorch.quantization.graphs import argument, operator_name

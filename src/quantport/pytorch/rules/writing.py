@@ -11,9 +11,9 @@ from quantport.lowering.builder import Builder
 from quantport.lowering.functions import magnitude
 from quantport.lowering.grid import WHOLE
 from quantport.lowering.registry import rule
-from quantport.lowering.rules.indexing import rearranged
-from quantport.lowering.rules.selection import where
 from quantport.lowering.values import Constant, Deferred, Value, moved
+from quantport.pytorch.rules.indexing import rearranged
+from quantport.pytorch.rules.selection import where
 
 aten = torch.ops.aten
 

@@ -9,11 +9,11 @@ import torch
 from quantport import ir
 from quantport.lowering.builder import Builder
 from quantport.lowering.registry import rule
-from quantport.lowering.rules.dynamic import Tokens
-from quantport.lowering.rules.transposed_convolution import transposed_convolution
 from quantport.lowering.spatial import from_nhwc, pair, to_nhwc
 from quantport.lowering.values import Constant, Value
 from quantport.lowering.weighted_sum import Core, weighted_sum
+from quantport.pytorch.rules.dynamic import Tokens
+from quantport.pytorch.rules.transposed_convolution import transposed_convolution
 
 aten = torch.ops.aten
 

@@ -13,8 +13,8 @@ from quantport.lowering.builder import Builder
 from quantport.lowering.casts import cast
 from quantport.lowering.grid import Grid
 from quantport.lowering.registry import rule
-from quantport.lowering.rules.indexing import broadcast, fixed_pattern, gathered
 from quantport.lowering.values import Constant, Deferred, Quantized, Value, moved
+from quantport.pytorch.rules.indexing import broadcast, fixed_pattern, gathered
 
 aten = torch.ops.aten
 

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
-import quantport.lowering.rules  # noqa: F401 (registers them)
+import quantport.pytorch.rules  # noqa: F401 (registers them)
 from quantport import ir
 from quantport.errors import QuantportError
 from quantport.lowering import boundary
@@ -23,6 +22,7 @@ from quantport.lowering.curve import is_pointwise, trace_curve
 from quantport.lowering.registry import RULES
 from quantport.lowering.values import Constant, Quantized, Value
 from quantport.pytorch.capture import Program, arguments
+from quantport.pytorch.compat import pytree
 from quantport.pytorch.limits import check_tensor
 from quantport.pytorch.nodes import layer_name, written_state
 from quantport.pytorch.speed import quick_tracing

@@ -10,8 +10,8 @@ from quantport.lowering.affine import Affine, Term
 from quantport.lowering.builder import Builder, Operands
 from quantport.lowering.grid import Grid
 from quantport.lowering.registry import rule
-from quantport.lowering.rules.indexing import gathered
 from quantport.lowering.values import Floats, Quantized, Value, small_integers
+from quantport.pytorch.rules.indexing import gathered
 
 aten = torch.ops.aten
 Taps = list[tuple[np.ndarray, np.ndarray]]  # for each neighbour: where it is, and its weight

@@ -10,8 +10,8 @@ from quantport.lowering.affine import Affine, Term
 from quantport.lowering.builder import Builder
 from quantport.lowering.curve import ENDLESS, MASKING
 from quantport.lowering.grid import TRUTH
-from quantport.lowering.rules.selection import Choice
 from quantport.lowering.values import Constant, Quantized, Value, small_integers
+from quantport.pytorch.rules.selection import Choice
 
 _SWALLOWING = 1e7  # a float32 sum with a number this large keeps nothing of a score
 

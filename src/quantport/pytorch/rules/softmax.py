@@ -15,9 +15,9 @@ from quantport.lowering.builder import Body, Builder
 from quantport.lowering.functions import LOG_BITS, bits_for, log2, magnitude, reciprocal, select
 from quantport.lowering.grid import Grid
 from quantport.lowering.registry import rule
-from quantport.lowering.rules.masks import unmasked
-from quantport.lowering.rules.reduction import reduced_axes
 from quantport.lowering.values import Deferred, Floats, Quantized, Value, small_integers
+from quantport.pytorch.rules.masks import unmasked
+from quantport.pytorch.rules.reduction import reduced_axes
 
 aten = torch.ops.aten
 

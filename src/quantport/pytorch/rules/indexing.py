@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from quantport import ir
 from quantport.lowering.builder import Builder
 from quantport.lowering.grid import WHOLE, Grid
 from quantport.lowering.registry import rule
 from quantport.lowering.values import Constant, Deferred, Quantized, Value, moved
+from quantport.pytorch.compat import pytree
 
 aten = torch.ops.aten
 

@@ -9,9 +9,6 @@ from quantport import ir
 from quantport.lowering.builder import Builder
 from quantport.lowering.grid import Grid
 from quantport.lowering.registry import rule
-from quantport.lowering.rules.arithmetic import add, multiply
-from quantport.lowering.rules.convolution import linear
-from quantport.lowering.rules.indexing import broadcast
 from quantport.lowering.values import (
     Constant,
     Deferred,
@@ -21,6 +18,9 @@ from quantport.lowering.values import (
     Value,
     small_integers,
 )
+from quantport.pytorch.rules.arithmetic import add, multiply
+from quantport.pytorch.rules.convolution import linear
+from quantport.pytorch.rules.indexing import broadcast
 
 aten = torch.ops.aten
 

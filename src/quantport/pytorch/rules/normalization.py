@@ -14,8 +14,6 @@ from quantport.lowering.builder import Builder, Operands
 from quantport.lowering.functions import bits_for, inverse_root, inverse_root_bits, magnitude
 from quantport.lowering.grid import Grid
 from quantport.lowering.registry import rule
-from quantport.lowering.rules.arithmetic import batch_norm
-from quantport.lowering.rules.reduction import reduced_axes, require_summable
 from quantport.lowering.values import (
     Constant,
     Deferred,
@@ -25,6 +23,8 @@ from quantport.lowering.values import (
     moved,
     small_integers,
 )
+from quantport.pytorch.rules.arithmetic import batch_norm
+from quantport.pytorch.rules.reduction import reduced_axes, require_summable
 
 aten = torch.ops.aten
 Weight = Value | None

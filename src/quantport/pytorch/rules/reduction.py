@@ -13,9 +13,9 @@ from quantport.lowering.builder import Builder
 from quantport.lowering.casts import cast
 from quantport.lowering.grid import WHOLE, Grid
 from quantport.lowering.registry import rule
-from quantport.lowering.rules.indexing import gathered
 from quantport.lowering.spatial import from_nhwc, to_nhwc
 from quantport.lowering.values import Deferred, Floats, Quantized, Value, moved, small_integers
+from quantport.pytorch.rules.indexing import gathered
 
 aten = torch.ops.aten
 

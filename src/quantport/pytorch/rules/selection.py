@@ -11,7 +11,6 @@ from quantport.lowering.builder import Builder
 from quantport.lowering.functions import select
 from quantport.lowering.grid import TRUTH
 from quantport.lowering.registry import rule
-from quantport.lowering.rules.arithmetic import add, multiply
 from quantport.lowering.values import (
     Constant,
     Deferred,
@@ -21,6 +20,7 @@ from quantport.lowering.values import (
     clamped,
     small_integers,
 )
+from quantport.pytorch.rules.arithmetic import add, multiply
 
 aten = torch.ops.aten
 

@@ -13,11 +13,11 @@ from quantport.lowering.builder import Builder
 from quantport.lowering.cells import STEPS, Step
 from quantport.lowering.recurrent_formats import Format, Formats, Layer, fixed_point, layers_of
 from quantport.lowering.registry import rule
-from quantport.lowering.rules.movement import take
 from quantport.lowering.values import Constant, Deferred, Value, moved
 from quantport.lowering.weighted_sum import Core, weighted_sum
 from quantport.pytorch.nodes import layer_name
 from quantport.pytorch.recurrence import CELLS, GRU, LAYERS, LSTM, Call
+from quantport.pytorch.rules.movement import take
 
 State = list[ir.Tensor]  # a layer's hidden state, and any memory
 

@@ -11,9 +11,9 @@ from quantport import ir
 from quantport.lowering.builder import Builder
 from quantport.lowering.grid import Grid
 from quantport.lowering.registry import rule
-from quantport.lowering.rules.indexing import gathered
 from quantport.lowering.spatial import from_nhwc, pair, to_nhwc
 from quantport.lowering.values import Deferred, Floats, Value, moved, small_integers
+from quantport.pytorch.rules.indexing import gathered
 
 aten = torch.ops.aten
 Sizes = Sequence[int]
