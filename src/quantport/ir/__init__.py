@@ -1,5 +1,6 @@
 """A small integer graph and its NumPy semantics. It knows nothing of PyTorch or of any target."""
 
+from quantport.ir.builder import Builder, Operands
 from quantport.ir.expr import PRIMITIVES, Expr, literal, operand
 from quantport.ir.graph import Graph, Node, Op, Port, State
 from quantport.ir.interpreter import Interpreter
@@ -30,6 +31,7 @@ __all__ = [
     "INT32",
     "PRIMITIVES",
     "UINT8",
+    "Builder",
     "Concat",
     "Conv",
     "Expr",
@@ -41,6 +43,7 @@ __all__ = [
     "MatMul",
     "Node",
     "Op",
+    "Operands",
     "Pad",
     "Pool",
     "Port",
