@@ -1,0 +1,129 @@
+"""Range analysis: the least and the greatest value that an integer expression or tensor can have.
+
+An overflow is an error in the IR, so each result is taken to fit its type. `exact_range` and
+`Ranges.overflows` tell where the ranges alone do not prove that. Floats are not analysed: a float,
+and an integer made from one, can be anything.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from quantport.ir.expr import INTERPOLATION_BITS, PRIMITIVES, Expr
+from quantport.ir.graph import Graph
+from quantport.ir.ops.accumulate import Conv
+from quantport.ir.ops.elementwise import Map
+from quantport.ir.ops.movement import Reshape, Slice, Transpose
+from quantport.ir.tensor import FLOAT32, INT32, Tensor, limits
+
+
+class Interval(NamedTuple):
+    """The integers from `low` to `high`, both included."""
+
+    low: int
+    high: int
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Interval":
+        return cls(int(values.min()), int(values.max()))
+
+    @classmethod
+    def whole(cls, dtype: np.dtype) -> "Interval":
+        return cls(*limits(INT32 if dtype == FLOAT32 else dtype))
+
+    def clipped(self, dtype: np.dtype) -> "Interval":
+        least, most = self.whole(dtype)
+        return Interval(*(min(max(end, least), most) for end in self))
+
+    def fits(self, dtype: np.dtype) -> bool:
+        return self == self.clipped(dtype)
+
+
+def _corners(expr: Expr, *args: Interval) -> Interval:
+    """A primitive that is monotonic in each argument has its extremes at their ends."""
+    corners = np.array(list(product(*args)), np.int64).T
+    return Interval.of(PRIMITIVES[expr.kind].meaning(expr, *corners))
+
+
+def _shift(expr: Expr, x: Interval, amount: Interval) -> Interval:
+    return _corners(expr, x, Interval(*(min(max(end, 0), 31) for end in amount)))
+
+
+def _anything(expr: Expr, *_: Interval) -> Interval:
+    return Interval.whole(expr.dtype)
+
+
+# A rule for each primitive. It takes the expression and the ranges of its arguments.
+RULES: dict[str, Callable[..., Interval]] = {
+    "operand": _anything,
+    "literal": lambda e: Interval(e.detail, e.detail),
+    "add": _corners,
+    "sub": _corners,
+    "mul": _corners,
+    "div": _anything,
+    "minimum": _corners,
+    "maximum": _corners,
+    "shift_left": _shift,
+    "shift_right": _shift,
+    "round_shift": _shift,
+    "mul_shift": _corners,
+    "leading_zeros": lambda e, x: Interval(0, 32),
+    "cast": _corners,
+    "bitcast": _anything,
+    "rescale": _corners,
+    "lookup": lambda e, x: Interval.of(e.detail),
+    "interpolate": lambda e, x: Interval.of(e.detail.astype(np.int64) << INTERPOLATION_BITS),
+}
+
+
+def exact_range(expr: Expr, *args: Interval) -> Interval:
+    """The range of one primitive, from those of its arguments. It may leave the result's type."""
+    has_floats = any(x.dtype == FLOAT32 for x in (expr, *expr.args))
+    return (_anything if has_floats else RULES[expr.kind])(expr, *args)
+
+
+class Ranges(dict[Expr, Interval]):
+    """The range of each expression within its type, worked out when first asked for.
+
+    `operands` holds the range of each input. Without it, an input can be anything of its type.
+    """
+
+    def __init__(self, operands: Sequence[Interval] = ()) -> None:
+        self.operands = operands
+
+    def __missing__(self, expr: Expr) -> Interval:
+        ready = all(arg in self for arg in expr.args)
+        for inner in [expr] if ready else expr.walk():  # a long sum is too deep for recursion
+            if inner not in self:
+                self[inner] = self.exact(inner).clipped(inner.dtype)
+        return self[expr]
+
+    def exact(self, expr: Expr) -> Interval:
+        """The range before it is clipped to the type. That of `a * b` is the 64-bit product's."""
+        if expr.kind == "operand" and self.operands:
+            return self.operands[expr.detail]
+        return exact_range(expr, *(self[arg] for arg in expr.args))
+
+    def overflows(self, body: Expr) -> list[Expr]:
+        """The subexpressions whose range leaves their type."""
+        return [expr for expr in body.walk() if not self.exact(expr).fits(expr.dtype)]
+
+
+class TensorRanges(dict[Tensor, Interval]):
+    """The range of the elements of each tensor of a graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            op, x = node.op, node.inputs[0]
+            if isinstance(op, Map):
+                self[node.output] = Ranges([self[x] for x in node.inputs])[op.body]
+            elif isinstance(op, Conv) and not op.rescale and x.dtype != FLOAT32:
+                self[node.output] = Interval(-op.bound(x.dtype), op.bound(x.dtype))
+            elif isinstance(op, Reshape | Transpose | Slice):
+                self[node.output] = self[x]
+
+    def __missing__(self, x: Tensor) -> Interval:
+        unknown = x.data is None or x.dtype == FLOAT32
+        return Interval.whole(x.dtype) if unknown else Interval.of(np.asarray(x.data))
