@@ -4,6 +4,7 @@ from quantport.ir.builder import Builder, Operands
 from quantport.ir.expr import PRIMITIVES, Expr, literal, operand
 from quantport.ir.graph import Graph, Node, Op, Port, State
 from quantport.ir.interpreter import Interpreter
+from quantport.ir.model import Layer, Model
 from quantport.ir.ops.accumulate import Conv, MatMul, Pool
 from quantport.ir.ops.elementwise import Map, Reduce
 from quantport.ir.ops.movement import Concat, Gather, Pad, Reshape, Slice, Transpose
@@ -39,8 +40,10 @@ __all__ = [
     "Graph",
     "Interpreter",
     "InvalidGraph",
+    "Layer",
     "Map",
     "MatMul",
+    "Model",
     "Node",
     "Op",
     "Operands",
