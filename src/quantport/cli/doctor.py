@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> int:
         builds, tools, problem = True, "", None
         if target.extra and not is_installed(target.extra):
             builds, problem = False, f"Install the extra: {install_command(target.extra)}"
-        elif target.module == "c":
+        elif target.is_c:
             from quantport.engines.readiness import tools_for
 
             try:

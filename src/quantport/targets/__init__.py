@@ -19,6 +19,11 @@ class Target:
     options: tuple[str, ...] = ()  # the further keywords that `compile` takes for it
     extra: str | None = None
 
+    @property
+    def is_c(self) -> bool:
+        """Whether it gives C that runs by itself."""
+        return self.module == "targets.c"
+
     def build(self, request: "Request") -> "Build":
         if self.extra:
             require_extra(self.extra, f"target {request.target!r}")

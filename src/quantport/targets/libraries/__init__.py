@@ -38,8 +38,8 @@ _TEMPLATES = jinja2.Environment(
 def require_library(library: str, target: str) -> None:
     if library not in LAYOUTS:
         raise QuantportError(f"unknown library {library!r}. The libraries: {', '.join(LAYOUTS)}.")
-    if find_target(target).module != "c":
-        targets = ", ".join(name for name, known in TARGETS.items() if known.module == "c")
+    if not find_target(target).is_c:
+        targets = ", ".join(name for name, known in TARGETS.items() if known.is_c)
         raise QuantportError(
             f"the target {target!r} gives no C that runs by itself, so it cannot be saved as a "
             f"library for {library}. Ask for no library, or compile for one of {targets}."
