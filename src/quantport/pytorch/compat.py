@@ -1,5 +1,180 @@
-"""Every private name of torch, torchao and ExecuTorch that quantport relies on."""
+"""Every private name of torch, torchao and ExecuTorch that quantport relies on.
 
-from torch.utils import _pytree as pytree
+Any release may drop such a name, so each is reached under `_private`, which then blames the
+library's version. torchao is slow to import and ExecuTorch is optional, so both load on use.
+"""
 
-__all__ = ["pytree"]
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import metadata
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from quantport.errors import QuantportError
+
+__all__ = [
+    "MODE_DEPENDENT_LAYERS",
+    "FakeTensor",
+    "OpOverload",
+    "detect_fake_mode",
+    "dispatch_dump",
+    "enable_python_dispatcher",
+    "has_kernel",
+    "load_pt2",
+    "pytree",
+    "registered_schemas",
+]
+
+# The first supported release, and the first that is too new. pyproject.toml declares the same.
+SUPPORTED = {
+    "torch": ("2.13", "2.15"),
+    "torchao": ("0.18", "0.19"),
+    "executorch": ("1.5.1", "1.6"),
+}
+
+
+@cache
+def installed_version(library: str) -> str:
+    """The version without its build, such as `+cpu`. It is empty if the library is absent."""
+    try:
+        return metadata.version(library).partition("+")[0]
+    except metadata.PackageNotFoundError:
+        return ""
+
+
+@contextmanager
+def blaming_versions(*libraries: str) -> Iterator[None]:
+    """Says so when something fails while one of `libraries` is outside its supported range."""
+    try:
+        yield
+    except Exception as error:
+        message = str(error) if isinstance(error, QuantportError) else repr(error)
+        remarks = [_version_remark(library) for library in libraries if _is_unsupported(library)]
+        if new := [remark for remark in remarks if remark not in message]:
+            raise QuantportError(" ".join([*new, f"The failure was: {message}"])) from error
+        raise
+
+
+def _is_unsupported(library: str) -> bool:
+    versions = (installed_version(library), *SUPPORTED[library])
+    found, first, beyond = ([*map(int, re.findall(r"\d+", version))] for version in versions)
+    return bool(found) and not first <= found < beyond
+
+
+def _version_remark(library: str) -> str:
+    wanted = "{}>={},<{}".format(library, *SUPPORTED[library])
+    return (
+        f"{library} {installed_version(library)} is installed, and quantport supports {wanted}: "
+        f'pip install --force-reinstall "{wanted}".'
+    )
+
+
+@contextmanager
+def _private(library: str) -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, AttributeError, TypeError) as error:  # the last is a lost keyword
+        raise QuantportError(
+            f"{library} lacks something that quantport needs ({error}). {_version_remark(library)}"
+        ) from error
+
+
+with _private("torch"):
+    import torch.ao.quantization.fx._decomposed  # defines the `quantized_decomposed` operators
+    from torch._C import DisableTorchFunction
+    from torch._C import _dispatch_dump as dispatch_dump
+    from torch._C import _dispatch_has_kernel_for_dispatch_key as has_kernel
+    from torch._C import _jit_get_all_schemas as registered_schemas
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._guards import detect_fake_mode
+    from torch._ops import OpOverload
+    from torch._subclasses import FakeTensor
+    from torch.export.pt2_archive._package import load_pt2
+    from torch.nn.modules.batchnorm import _NormBase
+    from torch.nn.modules.dropout import _DropoutNd
+    from torch.utils import _pytree as pytree
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    # Read once here, so that the functions below need no guard.
+    attrgetter("_schema")(torch.ops.aten.relu.default)
+    attrgetter("_buffers")(torch.nn.Module())
+
+decomposed = torch.ops.quantized_decomposed
+MODE_DEPENDENT_LAYERS = (_NormBase, _DropoutNd)  # they compute something else in training
+
+
+def schema_of(target: Any) -> Any:
+    """An operator's `FunctionSchema`, or None for any other target of a node."""
+    return getattr(target, "_schema", None)
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own table of buffers. `torch.export` does not see a write to it."""
+    return module._buffers
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Computes on real tensors in the middle of a trace."""
+    with _disable_current_modes(), DisableTorchFunction():
+        yield
+
+
+@_private("torchao")
+def finished_annotation() -> Any:
+    """An empty annotation, marked so that torchao adds nothing to it."""
+    from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
+
+    return QuantizationAnnotation(allow_implicit_sharing=False, _annotated=True)
+
+
+@_private("executorch")
+def unchecked_edge_config(dim_order: bool = True) -> Any:
+    """Skips the edge dialect's verifier, which refuses 16-bit codes that the kernels take."""
+    from executorch.exir import EdgeCompileConfig
+
+    return EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=not dim_order)
+
+
+@_private("executorch")
+def mutable_data(manager: Any) -> Any:
+    """The first values of the state of an `ExecutorchProgramManager`."""
+    return manager._emitter_output.mutable_data
+
+
+def serialize_pte(program: Any, state: Any = None, **options: Any) -> bytes:
+    """The .pte file of an `exir.schema.Program`. `options` are `serialize_pte_binary`'s."""
+    with _private("executorch"):
+        from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
+
+    return bytes(serialize_pte_binary(PTEFile(program, state), **options))
+
+
+# Only speed.py uses the rest, and only on the releases that it names.
+
+
+def is_fake(value: Any) -> bool:
+    from torch._subclasses import fake_tensor
+
+    return fake_tensor.is_fake(value)
+
+
+def python_kernels(operator: Any) -> list[tuple[dict[Any, Any], Any]]:
+    """Each table and key under which PyTorch keeps a Python kernel of `operator`."""
+    from torch._decomp import decomposition_table
+
+    kernels = operator.py_kernels
+    return [(decomposition_table, operator), *((kernels, key) for key in kernels)]
+
+
+def forget_dispatch(operator: Any) -> None:
+    operator._dispatch_cache.clear()
+
+
+def metadata_copier() -> tuple[dict[str, Any], str]:
+    """The table and key of the function that gives a retraced graph its weights' metadata."""
+    return vars(torch.export.exported_program), "_populate_param_buffer_metadata_to_new_gm"

@@ -1,12 +1,18 @@
 """Reads the nodes of an exported graph."""
 
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
-from torch import fx
+import torch
+from torch import Tensor
 from torch.export import ExportedProgram
+from torch.fx import Graph, Node
+
+from quantport.pytorch.compat import schema_of
 
 
-def layer_name(node: fx.Node) -> str:
+def layer_name(node: Node) -> str:
     """The user's name for a node: its module's path, and the call too if it is in their code."""
     stack = node.meta.get("nn_module_stack") or {"": ("", "")}
     path, module_type = list(stack.values())[-1]
@@ -15,14 +21,85 @@ def layer_name(node: fx.Node) -> str:
     return f"{path}.{node.name}".removeprefix(".")
 
 
+def operator_name(node: Node) -> str:
+    """`add` for any overload of `aten.add`; empty for a node that is no call."""
+    if node.op != "call_function":
+        return ""
+    function: Any = getattr(node.target, "overloadpacket", node.target)
+    return function.__name__
+
+
+def has_tag(node: Node, tag: torch.Tag) -> bool:
+    return tag in getattr(node.target, "tags", ())
+
+
+def is_random(node: Node) -> bool:
+    return has_tag(node, torch.Tag.nondeterministic_seeded)
+
+
+def is_float(node: Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def schema_arguments(target: Any) -> list[torch.Argument]:
+    schema = schema_of(target)
+    return schema.arguments if schema else []
+
+
+def in_schema_order(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """A call's arguments in the order of its operator's schema, defaults included."""
+    rest = schema_arguments(target)[len(args) :]
+    return [*args, *(kwargs.get(formal.name, formal.default_value) for formal in rest)]
+
+
+def arguments(node: Node) -> list[Any]:
+    return in_schema_order(node.target, node.args, node.kwargs)
+
+
+def argument(node: Node, name: str) -> Any:
+    """An operator's argument, by its name in the schema; None if it has no such argument."""
+    names = [formal.name for formal in schema_arguments(node.target)]
+    return arguments(node)[names.index(name)] if name in names else None
+
+
+def first_operand(node: Node) -> Node:
+    return node.all_input_nodes[0]
+
+
+def is_state_update(node: Node) -> bool:
+    """Whether the node stores a state's next value, in a graph that owns its tensors."""
+    return node.target is torch.ops.aten.copy_.default and first_operand(node).op != "call_function"
+
+
 def written_state(program: ExportedProgram) -> dict[str, str]:
     """The buffers and parameters that a call changes, by the node that holds the next value."""
     signature = program.graph_signature
     return {**signature.buffers_to_mutate, **signature.parameters_to_mutate}
 
 
-def arguments(node: fx.Node) -> list[Any]:
-    """A call's arguments in the order of its operator's schema, defaults included."""
-    schema = getattr(node.target, "_schema", None)
-    rest = schema.arguments[len(node.args) :] if schema else []
-    return [*node.args, *(node.kwargs.get(item.name, item.default_value) for item in rest)]
+def varying_nodes(
+    source: ExportedProgram | Graph,
+    operands: Callable[[Node], Iterable[Node]] = attrgetter("all_input_nodes"),
+    also: Callable[[Node], bool] = lambda node: False,
+) -> dict[Node, list[Node]]:
+    """The nodes that depend on the inputs or the state, in order, each with its varying operands.
+
+    `source` is a functional program, or the graph of a module that owns its tensors. `operands`
+    gives the nodes whose values a node reads, and `also` selects further nodes that count as
+    varying. The graph's output node is among the results if an operand of it varies.
+    """
+    if isinstance(source, ExportedProgram):
+        graph, changing = source.graph, {None, *written_state(source).values()}
+        inputs = zip(graph.nodes, source.graph_signature.input_specs, strict=False)
+        starts = {node for node, spec in inputs if spec.target in changing}
+    else:
+        graph = source
+        starts = {first_operand(node) for node in graph.nodes if is_state_update(node)}
+        starts.update(graph.find_nodes(op="placeholder"))
+    varying: dict[Node, list[Node]] = {}
+    for node in graph.nodes:
+        found = [operand for operand in operands(node) if operand in varying]
+        if found or node in starts or also(node):
+            varying[node] = found
+    return varying

@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 from torch.export import ExportedProgram
 from torch.export.pt2_archive import PT2ArchiveReader, constants
-from torch.export.pt2_archive._package import load_pt2
 
 from quantport.errors import QuantportError
+from quantport.pytorch.compat import load_pt2
 from quantport.pytorch.limits import check_program
 from quantport.pytorch.ops import load_operators
 from quantport.pytorch.ops.upstream import load_torchao

@@ -11,7 +11,7 @@ from quantport.errors import QuantportError
 from quantport.pytorch.nodes import arguments, layer_name
 from quantport.pytorch.ops import CANONICAL, NAMESPACES, find_operator
 from quantport.pytorch.ops.canonical import cast, dequantize
-from quantport.pytorch.ops.tracing import Rewriter
+from quantport.pytorch.ops.tracing import CallReplacer
 
 aten = torch.ops.aten
 
@@ -22,11 +22,11 @@ def is_canonical(program: ExportedProgram) -> bool:
 
 def in_canonical_operators(program: ExportedProgram) -> fx.GraphModule:
     """A module that computes what the functional `program` does, and exports as canonical."""
-    rewriter = Rewriter(program.module(check_guards=False))
-    for node in rewriter.module.graph.nodes:
+    replacer = CallReplacer(program.module(check_guards=False))
+    for node in replacer.module.graph.nodes:
         if rewrite := _rewrite_of(node):
-            rewriter.replace(node, rewrite, arguments(node))
-    return rewriter.finish()
+            replacer.replace(node, rewrite, arguments(node))
+    return replacer.finish()
 
 
 def _rewrite_of(node: Any) -> Callable[..., Any] | None:

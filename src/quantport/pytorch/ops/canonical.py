@@ -6,12 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.ao.quantization.fx._decomposed  # defines the operators
 from torch import Tensor, nn
 
 from quantport.errors import QuantportError
-
-decomposed = torch.ops.quantized_decomposed
+from quantport.pytorch.compat import decomposed
 
 DEQUANTIZERS = frozenset(
     getattr(decomposed, f"dequantize_per_{unit}").default

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantport.pytorch.compat import pytree
+from quantport.pytorch.compat import has_kernel, pytree
+from quantport.pytorch.nodes import in_schema_order, schema_arguments
 from quantport.pytorch.ops import upstream
 from quantport.pytorch.ops.registry import NAMESPACES, find_operator
 from quantport.targets.extras import is_installed, require_extra
@@ -48,17 +49,12 @@ def register_kernels() -> None:
             _registered.add(name)
 
 
-def schema_order(schema: torch.FunctionSchema, args: Any, kwargs: Any) -> list[Any]:
-    rest = schema.arguments[len(args) :]
-    return [*args, *(kwargs.get(item.name, item.default_value) for item in rest)]
-
-
 def is_out_variant(name: str) -> bool:
     return name.partition(".")[2].endswith("out")
 
 
 def _register(name: str) -> None:
-    operator, schema = find_operator(name), upstream.overload_named(name)._schema
+    operator, overload = find_operator(name), upstream.overload_named(name)
     rewrite = operator and operator.rewrite
     namespace = name.partition("::")[0]
     if _has_kernel(name, "CPU"):
@@ -67,13 +63,13 @@ def _register(name: str) -> None:
         functional = name.removesuffix("out").rstrip("._")
         if rewrite or _has_kernel(functional, *_PORTABLE):
             compute = rewrite or upstream.overload_named(functional)
-            _library(namespace).impl(name, partial(_call_into, schema, compute), "CPU")
+            _library(namespace).impl(name, partial(_call_into, overload, compute), "CPU")
     elif rewrite and not _has_kernel(name, *_PORTABLE):
         # This key also serves fake tensors, so the operator can be traced.
-        _library(namespace).impl(name, partial(_call, schema, rewrite), _PORTABLE[0])
+        _library(namespace).impl(name, partial(_call, overload, rewrite), _PORTABLE[0])
     elif rewrite and namespace == "cadence":
         # Several of Cadence's Python kernels are wrong. This key goes before theirs.
-        _library(namespace).impl(name, partial(_call, schema, rewrite), "CPU")
+        _library(namespace).impl(name, partial(_call, overload, rewrite), "CPU")
 
 
 @cache
@@ -83,17 +79,18 @@ def _library(namespace: str) -> torch.library.Library:
 
 
 def _has_kernel(name: str, *keys: str) -> bool:
-    return any(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys)
+    return any(has_kernel(name, key) for key in keys)
 
 
-def _call(schema: Any, rewrite: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call(overload: Any, rewrite: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with torch.no_grad():
-        results = rewrite(*schema_order(schema, args, kwargs))
+        results = rewrite(*in_schema_order(overload, args, kwargs))
     return pytree.tree_map_only(Tensor, Tensor.contiguous, results)
 
 
-def _call_into(schema: Any, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    given = list(zip(schema.arguments, schema_order(schema, args, kwargs), strict=True))
+def _call_into(overload: Any, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    values = in_schema_order(overload, args, kwargs)
+    given = list(zip(schema_arguments(overload), values, strict=True))
     outputs = [value for item, value in given if item.is_write]
     with torch.no_grad():
         results = compute(*(value for item, value in given if not item.is_write))

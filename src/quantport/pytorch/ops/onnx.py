@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
-import torch.ao.quantization.fx._decomposed  # defines the operators
 from onnxscript import evaluator, ir
+
+from quantport.pytorch.compat import decomposed
 
 Value = Any  # of the graph being built
 Parameter = Any  # a Python number, or a Value of any numeric type
@@ -216,7 +216,7 @@ def _saturate(steps: Value, quant_min: int, quant_max: int, dtype: int) -> Value
 
 
 TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {
-    getattr(torch.ops.quantized_decomposed, function.__name__).default: function
+    getattr(decomposed, function.__name__).default: function
     for function in (
         quantize_per_tensor,
         dequantize_per_tensor,

@@ -7,30 +7,29 @@ import torch
 from onnxscript import evaluator, ir
 from torch import Tensor, nn
 
-from quantport.pytorch.compat import pytree
-from quantport.pytorch.ops.canonical import decomposed
-from quantport.pytorch.ops.kernels import schema_order
+from quantport.pytorch.compat import decomposed, pytree
+from quantport.pytorch.nodes import in_schema_order, schema_arguments
 from quantport.pytorch.ops.onnx import TRANSLATIONS
 from quantport.pytorch.quiet import quiet_libraries
 
 _EXAMPLE_SIZE = 64  # of a dynamic axis: wider than a likely window
 
 
-def translation_by_rewrite(schema: Any, rewrite: Callable[..., Any]) -> Callable[..., Any]:
+def translation_by_rewrite(overload: Any, rewrite: Callable[..., Any]) -> Callable[..., Any]:
+    parameters = {formal.name: formal for formal in schema_arguments(overload)}
     graphs: dict[str, ir.Graph] = {}  # layers of one shape share an export
 
     def translate(*args: Any, **kwargs: Any) -> Any:
         recorder: Any = evaluator.default()
-        parameters = {item.name: item for item in schema.arguments}
-        given = schema_order(
-            schema,
-            list(map(_to_torch, schema.arguments, args)),
+        given = in_schema_order(
+            overload,
+            list(map(_to_torch, parameters.values(), args)),
             {name: _to_torch(parameters[name], value) for name, value in kwargs.items()},
         )
         values = [x for x in given if isinstance(x, ir.Value)]
         key = repr((recorder.opset.version, pytree.tree_map_only(ir.Value, _kind, given)))
         if key not in graphs:
-            graphs[key] = _export(_Call(rewrite, given), values, recorder.opset.version)
+            graphs[key] = _export(_RewriteModule(rewrite, given), values, recorder.opset.version)
         results = _copy(graphs[key], values, recorder.nodes)
         return results[0] if len(results) == 1 else results
 
@@ -51,7 +50,7 @@ def _to_torch(parameter: Any, value: Any) -> Any:
     return None if value in (None, -1) else _dtype(value)
 
 
-class _Call(nn.Module):
+class _RewriteModule(nn.Module):
     """One call of a rewrite, as a function of its tensors."""
 
     def __init__(self, rewrite: Callable[..., Any], given: Sequence[Any]) -> None:
@@ -76,7 +75,7 @@ def _substituted(given: Sequence[Any], tensors: Sequence[Tensor]) -> list[Any]:
     return list(map(substitute, given))
 
 
-def _export(call: _Call, values: Sequence[Any], opset: int) -> ir.Graph:
+def _export(call: _RewriteModule, values: Sequence[Any], opset: int) -> ir.Graph:
     examples, axes = [], []
     for value in values:
         dynamic = [axis for axis, size in enumerate(value.shape) if not isinstance(size, int)]

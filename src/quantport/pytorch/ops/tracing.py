@@ -1,22 +1,22 @@
 """Puts Python functions in place of a graph's calls, so that exporting traces through them."""
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 
 from quantport.errors import QuantportError
-from quantport.pytorch.compat import pytree
-from quantport.pytorch.nodes import layer_name
+from quantport.pytorch.compat import pytree, untraced
+from quantport.pytorch.nodes import is_random, layer_name, operator_name, varying_nodes
 from quantport.pytorch.ops.canonical import DEQUANTIZERS, is_known
 
 aten = torch.ops.aten
 
 
-class Rewriter:
+class CallReplacer:
     """Edits the module of a functional program in place.
 
     A function that it puts in is handed constants as real tensors. What it computes from them
@@ -25,11 +25,9 @@ class Rewriter:
 
     def __init__(self, module: fx.GraphModule) -> None:
         self.module = module
-        copies = module.graph.find_nodes(op="call_function", target=aten.copy_.default)
-        self._values: dict[fx.Node, Any] = {node.args[0]: None for node in copies}  # state
-        for node in module.graph.nodes:
-            if node not in self._values and not self._is_constant(node):
-                self._values[node] = None
+        self._values: dict[fx.Node, Any] = dict.fromkeys(
+            varying_nodes(module.graph, also=_must_be_traced)
+        )
 
     def constant(self, node: Any) -> Any:
         """The value of a node that depends on no input and no dequantizer, else None."""
@@ -67,20 +65,18 @@ class Rewriter:
         graph.eliminate_dead_code()
         return fx.GraphModule(self.module, graph)
 
-    def _is_constant(self, node: fx.Node) -> bool:
-        if node.op != "call_function":
-            return node.op == "get_attr"
-        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        is_real = "dequantize" in getattr(node.target, "__name__", "")
-        return not (is_random or is_real or any(x in self._values for x in node.all_input_nodes))
-
     def _evaluate(self, node: fx.Node) -> Any:
         target: Any = node.target
         if node.op == "get_attr":
-            value = fx.graph_module._get_attr(self.module, target)
+            value = attrgetter(target)(self.module)
             return value.detach() if isinstance(value, Tensor) else value
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.constant)
         return target(*args, **kwargs)
+
+
+def _must_be_traced(node: fx.Node) -> bool:
+    """A weight that was dequantized ahead of time would be stored as floats."""
+    return node.op == "call_module" or is_random(node) or "dequantize" in operator_name(node)
 
 
 class _Folding(TorchFunctionMode):
@@ -92,5 +88,5 @@ class _Folding(TorchFunctionMode):
             isinstance(x, torch.SymInt) or not is_known(x) for x in inputs
         ):
             return func(*args, **(kwargs or {}))
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with untraced():
             return func(*args, **(kwargs or {}))

@@ -20,5 +20,5 @@ def onnx_translations() -> dict[Callable[..., Any], Callable[..., Any]]:
     for name in defined_operators(*NAMESPACES):
         operator, overload = find_operator(name), overload_named(name)
         if operator and operator.rewrite and not is_out_variant(name):
-            table[overload] = translation_by_rewrite(overload._schema, operator.rewrite)
+            table[overload] = translation_by_rewrite(overload, operator.rewrite)
     return table | TRANSLATIONS

@@ -11,16 +11,17 @@ from pathlib import Path
 import torch
 
 from quantport.errors import QuantportError
+from quantport.pytorch.compat import OpOverload, dispatch_dump, registered_schemas
 from quantport.pytorch.quiet import quiet_libraries
 
 
 def defined_operators(*namespaces: str) -> list[str]:
     """Every overload that the process has, such as `cadence::quantized_linear.per_tensor`."""
-    schemas = (x for x in torch._C._jit_get_all_schemas() if x.name.split("::")[0] in namespaces)
+    schemas = (x for x in registered_schemas() if x.name.split("::")[0] in namespaces)
     return sorted(f"{x.name}.{x.overload_name}".removesuffix(".") for x in schemas)
 
 
-def overload_named(name: str) -> torch._ops.OpOverload:
+def overload_named(name: str) -> OpOverload:
     namespace, operator, overload = re.split(r"::|\.", name if "." in name else f"{name}.default")
     return getattr(getattr(getattr(torch.ops, namespace), operator), overload)
 
@@ -68,7 +69,7 @@ def _load_out_variants() -> None:
     contents = library.read_bytes()  # it holds each schema that it defines, as text
     for name in defined_operators("quantized_decomposed"):
         if name.endswith("out") and f"{name.partition('::')[2]}(".encode() in contents:
-            owner = re.search(r"debug: (?:registered at )?(.*)", torch._C._dispatch_dump(name))
+            owner = re.search(r"debug: (?:registered at )?(.*)", dispatch_dump(name))
             raise _clash(name, owner[1] if owner else "another library", library)
     try:
         torch.ops.load_library(str(library))

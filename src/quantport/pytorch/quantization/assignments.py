@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from quantport.errors import QuantportError
+from quantport.pytorch.compat import buffers_of
 from quantport.pytorch.quantization.calling import Arguments
 
 Place = tuple[str, str]  # a module's path, and the name of one of its buffers
@@ -37,13 +38,13 @@ def write_in_place(model: nn.Module, places: list[Place]) -> None:
     originals: list[Any] = []
 
     def lend(*_: Any) -> None:
-        originals[:] = [owner._buffers[name] for owner, name in owners]
+        originals[:] = [buffers_of(owner)[name] for owner, name in owners]
         for (owner, name), buffer in zip(owners, originals, strict=True):
-            owner._buffers[name] = buffer.clone()
+            buffers_of(owner)[name] = buffer.clone()
 
     def take_back(*_: Any) -> None:
         for (owner, name), buffer in zip(owners, originals, strict=True):
-            owner._buffers[name] = buffer.copy_(owner._buffers[name])
+            buffers_of(owner)[name] = buffer.copy_(buffers_of(owner)[name])
 
     for owner, _ in owners:  # an assignment goes through this method, which export watches
         vars(owner)["register_buffer"] = _setter(owner)
@@ -53,6 +54,6 @@ def write_in_place(model: nn.Module, places: list[Place]) -> None:
 
 def _setter(owner: nn.Module) -> Any:
     def register_buffer(name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        owner._buffers[name] = tensor
+        buffers_of(owner)[name] = tensor
 
     return register_buffer

@@ -7,19 +7,12 @@ from operator import getitem
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from quantport.errors import QuantportError
-from quantport.pytorch.nodes import layer_name
-from quantport.pytorch.quantization import operators
-from quantport.pytorch.quantization.graphs import (
-    Writer,
-    add_parameter,
-    argument,
-    first_operand,
-    operator_name,
-    stored,
-)
+from quantport.pytorch import operators
+from quantport.pytorch.compat import pytree
+from quantport.pytorch.nodes import argument, first_operand, layer_name, operator_name
+from quantport.pytorch.quantization.graphs import NodeWriter, add_parameter, stored
 
 aten = torch.ops.aten
 
@@ -48,7 +41,7 @@ def fold_batch_norms(module: GraphModule) -> None:
             shape = (-1,) + (1,) * (layer.meta["val"].ndim - 2)
             gain = add_parameter(module, affine[0].view(shape), result, "gain")
             shift = add_parameter(module, affine[1].view(shape), result, "shift")
-            write = Writer(result)
+            write = NodeWriter(result)
             scaled = write(aten.mul.Tensor, layer, gain)
             result.replace_all_uses_with(write(aten.add.Tensor, scaled, shift))
         for node in [*norm.users, norm]:
@@ -83,13 +76,13 @@ def check_earlier_folding(module: GraphModule) -> None:
 def _hide_from_torchao(norm: Node) -> None:
     """Respells a norm that cannot be folded, since torchao would try and crash."""
     if norm.target is aten.batch_norm.default:
-        native = Writer(norm)(aten.native_batch_norm.default, *norm.args[:-1])
+        native = NodeWriter(norm)(aten.native_batch_norm.default, *norm.args[:-1])
         norm.target, norm.args = getitem, (native, 0)
 
 
 def _reader_count(layer: Node) -> int:
     readers = [user for user in layer.users if operator_name(user) not in operators.SHAPE_ONLY]
-    return tree_leaves([(user.args, user.kwargs) for user in readers]).count(layer)
+    return pytree.tree_leaves([(user.args, user.kwargs) for user in readers]).count(layer)
 
 
 def _result(norm: Node) -> Node | None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from quantport.errors import QuantportError
-from quantport.pytorch.compat import pytree
+from quantport.pytorch.compat import MODE_DEPENDENT_LAYERS, pytree
 from quantport.pytorch.limits import check_as_it_runs
 from quantport.pytorch.quantization.assignments import Place, assigned_buffers, write_in_place
 from quantport.pytorch.quantization.calling import Arguments, Signature
@@ -51,8 +51,9 @@ def _require_eval(model: nn.Module, example: Arguments, expected: Any) -> None:
     with suppress(Exception):  # batch norm cannot train on a single sample
         if _same(_run(_copy(model, training=True), example), expected):
             return
-    kinds = (nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd)
-    culprits = (f"layer '{name}'" for name, each in training if isinstance(each, kinds))
+    culprits = (
+        f"layer '{name}'" for name, each in training if isinstance(each, MODE_DEPENDENT_LAYERS)
+    )
     raise QuantportError(f"{next(culprits, 'the model')} is in training mode, {EVAL_FIRST}")
 
 

@@ -8,19 +8,14 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from quantport.pytorch.nodes import argument, is_float, operator_name, schema_arguments
 from quantport.pytorch.quantization import distances
-from quantport.pytorch.quantization.graphs import (
-    Writer,
-    argument,
-    is_float,
-    operator_name,
-    schema_arguments,
-)
+from quantport.pytorch.quantization.graphs import NodeWriter
 from quantport.pytorch.quantization.placement import varying_operands
 
 aten = torch.ops.aten
 # Returns what replaces the node, or None to keep it.
-Rule = Callable[[Writer, Node, Container[Node]], Node | None]
+Rule = Callable[[NodeWriter, Node, Container[Node]], Node | None]
 
 
 def open_compounds(graph: Graph) -> None:
@@ -30,12 +25,12 @@ def open_compounds(graph: Graph) -> None:
             rule = rules.get(operator_name(node))
             if not (rule and node in varying and is_float(node)):
                 continue
-            if result := rule(Writer(node), node, varying):
+            if result := rule(NodeWriter(node), node, varying):
                 node.replace_all_uses_with(result)
                 graph.erase_node(node)
 
 
-def _attention(write: Writer, node: Node, varying: Container[Node]) -> Node:
+def _attention(write: NodeWriter, node: Node, varying: Container[Node]) -> Node:
     """softmax(query @ key.T * scale + mask) @ value"""
     query, key, value = (argument(node, name) for name in ("query", "key", "value"))
     if argument(node, "enable_gqa"):
@@ -61,7 +56,7 @@ def _attention(write: Writer, node: Node, varying: Container[Node]) -> Node:
     return write(aten.matmul.default, weights, value)
 
 
-def _einsum(write: Writer, node: Node, varying: Container[Node]) -> Node | None:
+def _einsum(write: NodeWriter, node: Node, varying: Container[Node]) -> Node | None:
     """Two operands, as (batch..., rows, shared) @ (batch..., shared, columns)."""
     operands = argument(node, "tensors")
     terms = _einsum_terms(argument(node, "equation"), [x.meta["val"].ndim for x in operands])
@@ -115,9 +110,9 @@ def _einsum_terms(equation: str, ranks: list[int]) -> list[str] | None:
     return terms if all(len(set(term)) == len(term) for term in terms) else None
 
 
-def _added_product(write: Writer, node: Node, varying: Container[Node]) -> Node:
+def _added_product(write: NodeWriter, node: Node, varying: Container[Node]) -> Node:
     """beta * offset + alpha * (a @ b)"""
-    offset, a, b = (argument(node, formal.name) for formal in schema_arguments(node)[:3])
+    offset, a, b = (argument(node, formal.name) for formal in schema_arguments(node.target)[:3])
     alpha, beta = argument(node, "alpha"), argument(node, "beta")
     if (alpha, beta) != (1, 1):
         product = write(aten.mul.Tensor, write(aten.matmul.default, a, b), alpha)
@@ -129,9 +124,9 @@ def _added_product(write: Writer, node: Node, varying: Container[Node]) -> Node:
     return write(aten.add.Tensor, write(aten.matmul.default, a, b), offset)
 
 
-def _bilinear(write: Writer, node: Node, varying: Container[Node]) -> Node:
+def _bilinear(write: NodeWriter, node: Node, varying: Container[Node]) -> Node:
     """(weight @ b) @ a + bias"""
-    a, b, weight, bias = (argument(node, formal.name) for formal in schema_arguments(node))
+    a, b, weight, bias = (argument(node, formal.name) for formal in schema_arguments(node.target))
     rows = write(aten.linear.default, b, write(aten.flatten.using_ints, weight, 0, 1))
     matrix = write(aten.unflatten.int, rows, -1, list(weight.meta["val"].shape[:2]))
     column = write(aten.matmul.default, matrix, write(aten.unsqueeze.default, a, -1))
@@ -139,7 +134,7 @@ def _bilinear(write: Writer, node: Node, varying: Container[Node]) -> Node:
     return write(aten.add.Tensor, result, bias) if bias else result
 
 
-def _product(write: Writer, node: Node, varying: Container[Node]) -> Node | None:
+def _product(write: NodeWriter, node: Node, varying: Container[Node]) -> Node | None:
     a, b = node.all_input_nodes[0], node.all_input_nodes[-1]
     if _is_matrix_of_weights(b, varying):
         return write(aten.linear.default, a, _transposed(b))
@@ -159,7 +154,7 @@ def _transposed(weight: Node) -> Node:
     """One node for all its uses, so that the weight is stored once."""
     if weight.next.target is aten.t.default and weight.next.args == (weight,):
         return weight.next
-    return Writer(weight.next)(aten.t.default, weight)
+    return NodeWriter(weight.next)(aten.t.default, weight)
 
 
 _STAGES: tuple[dict[str, Rule], ...] = (

@@ -6,12 +6,13 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from quantport.pytorch.quantization.graphs import Writer, argument
+from quantport.pytorch.nodes import argument
+from quantport.pytorch.quantization.graphs import NodeWriter
 
 aten = torch.ops.aten
 
 
-def cosine_similarity(write: Writer, node: Node, varying: Container[Node]) -> Node | None:
+def cosine_similarity(write: NodeWriter, node: Node, varying: Container[Node]) -> Node | None:
     """sum(a / max(|a|, eps) * b / max(|b|, eps))"""
     a, b = argument(node, "x1"), argument(node, "x2")
     rank = node.meta["val"].ndim + 1
@@ -28,7 +29,7 @@ def cosine_similarity(write: Writer, node: Node, varying: Container[Node]) -> No
     return write(aten.sum.dim_IntList, write(aten.mul.Tensor, unit(a), unit(b)), [axis])
 
 
-def pairwise_distance(write: Writer, node: Node, varying: Container[Node]) -> Node:
+def pairwise_distance(write: NodeWriter, node: Node, varying: Container[Node]) -> Node:
     """|a - b + eps|"""
     difference = write(aten.sub.Tensor, argument(node, "x1"), argument(node, "x2"))
     shifted = write(aten.add.Tensor, difference, argument(node, "eps"))
@@ -36,7 +37,7 @@ def pairwise_distance(write: Writer, node: Node, varying: Container[Node]) -> No
     return write(aten.linalg_vector_norm.default, shifted, order, [-1], keep)
 
 
-def vector_norm(write: Writer, node: Node, varying: Container[Node]) -> Node | None:
+def vector_norm(write: NodeWriter, node: Node, varying: Container[Node]) -> Node | None:
     """sum(abs(x)) or max(abs(x)); the 2-norm has an integer form of its own."""
     reduce = {1: aten.sum.dim_IntList, torch.inf: aten.amax.default}.get(argument(node, "ord"))
     if reduce is None:

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from quantport.pytorch.quantization.graphs import first_operand, unused_name
+from quantport.pytorch.compat import decomposed
+from quantport.pytorch.nodes import first_operand
+from quantport.pytorch.quantization.graphs import unused_name
 from quantport.pytorch.quantization.observers import Observer, WeightObserver
-from quantport.pytorch.quantization.schemes import TOKENS, Grid
+from quantport.pytorch.quantization.schemes import TOKENS, CodeFormat
 
-decomposed = torch.ops.quantized_decomposed
 _SMALLEST_GROUP = 8  # below it, a float32 scale would outweigh its 4-bit weights
 
 
@@ -53,7 +54,7 @@ class TokenObserver(Observer):
 class GroupObserver(WeightObserver):
     """Treats each group of a linear layer's weights as a channel."""
 
-    def __init__(self, grid: Grid, layer: str, size: int, training: bool) -> None:
+    def __init__(self, grid: CodeFormat, layer: str, size: int, training: bool) -> None:
         super().__init__(grid, layer, axis=0)
         self.size, self.simulates = size, training
 

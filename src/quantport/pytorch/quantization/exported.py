@@ -10,9 +10,8 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from quantport.errors import QuantportError
-from quantport.pytorch.nodes import layer_name
-from quantport.pytorch.quantization import operators
-from quantport.pytorch.quantization.graphs import argument, is_float, operator_name
+from quantport.pytorch import operators
+from quantport.pytorch.nodes import argument, is_float, layer_name, operator_name
 from quantport.pytorch.quantization.rewrites import simplify
 from quantport.pytorch.samples import Slot
 from quantport.pytorch.speed import quick_tracing

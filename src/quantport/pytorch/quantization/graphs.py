@@ -1,43 +1,14 @@
-"""Small questions about, and edits of, an exported FX graph."""
+"""Adds calls and tensors to the module of an exported program."""
 
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node, map_arg
 
-from quantport.pytorch.nodes import arguments
-
-
-def operator_name(node: Node) -> str:
-    """`add` for any overload of `aten.add`; empty for a node that is no call."""
-    if node.op != "call_function":
-        return ""
-    function: Any = getattr(node.target, "overloadpacket", node.target)
-    return function.__name__
-
-
-def argument(node: Node, name: str) -> Any:
-    """An operator's argument, by its name in the schema; None if it has no such argument."""
-    names = [formal.name for formal in schema_arguments(node)]
-    return arguments(node)[names.index(name)] if name in names else None
-
-
-def schema_arguments(node: Node) -> list[torch.Argument]:
-    schema = getattr(node.target, "_schema", None)
-    return schema.arguments if schema else []
-
-
-def first_operand(node: Node) -> Node:
-    return node.all_input_nodes[0]
-
-
-def is_float(node: Node) -> bool:
-    value = node.meta.get("val")
-    return isinstance(value, Tensor) and value.is_floating_point()
+from quantport.pytorch.compat import FakeTensor, enable_python_dispatcher
+from quantport.pytorch.nodes import first_operand, is_float, operator_name  # noqa: F401  # TEMPORARY
 
 
 def stored(module: Any, node: Node) -> Tensor:
@@ -61,7 +32,7 @@ def add_parameter(module: GraphModule, value: Tensor, user: Node, role: str) -> 
     return node
 
 
-class Writer:
+class NodeWriter:
     """Adds calls just before `anchor`, as part of its layer."""
 
     def __init__(self, anchor: Node) -> None:

@@ -3,8 +3,9 @@
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from quantport.pytorch.quantization import operators
-from quantport.pytorch.quantization.graphs import first_operand, is_float, operator_name, stored
+from quantport.pytorch import operators
+from quantport.pytorch.nodes import first_operand, is_float, operator_name
+from quantport.pytorch.quantization.graphs import stored
 
 _MASKING_VALUE = -1e4  # the mildest that is in common use
 FAR_BELOW = -1e6  # a fill under this is no data, wherever it goes

@@ -9,7 +9,7 @@ from torchao.quantization.pt2e import ObserverBase
 
 from quantport.errors import QuantportError
 from quantport.pytorch.quantization import ranges
-from quantport.pytorch.quantization.schemes import Grid
+from quantport.pytorch.quantization.schemes import CodeFormat
 
 # For a tensor that was always zero. Small, so that it coarsens no bias or sum that it meets.
 _IDLE_SCALE = 2.0**-16
@@ -17,7 +17,7 @@ _SMALLEST_SCALE = 2.0**-60  # the product of two is still a normal float32
 
 
 class Observer(ObserverBase):
-    def __init__(self, grid: Grid, layer: str, axis: int | None = None) -> None:
+    def __init__(self, grid: CodeFormat, layer: str, axis: int | None = None) -> None:
         super().__init__(grid.dtype)
         self.grid, self.layer, self.ch_axis = grid, layer, axis
         self.quant_min, self.quant_max = grid.low, grid.high
@@ -46,7 +46,7 @@ class ActivationObserver(Observer):
 
     extremes: Tensor
 
-    def __init__(self, grid: Grid, layer: str, decay: float = 0.0) -> None:
+    def __init__(self, grid: CodeFormat, layer: str, decay: float = 0.0) -> None:
         super().__init__(grid, layer)
         self.decay = decay
         self.floor = -math.inf  # what lies this low is a mask
@@ -89,7 +89,7 @@ class HistogramObserver(ActivationObserver):
     samples does not matter.
     """
 
-    def __init__(self, grid: Grid, layer: str, method: ranges.Method) -> None:
+    def __init__(self, grid: CodeFormat, layer: str, method: ranges.Method) -> None:
         super().__init__(grid, layer)
         self.method = method
         self.counts = torch.zeros(2**16, dtype=torch.int64)
@@ -113,7 +113,7 @@ class HistogramObserver(ActivationObserver):
 class WeightObserver(Observer):
     """One scale for each output channel, coarse enough that no accumulator overflows."""
 
-    def __init__(self, grid: Grid, layer: str, axis: int) -> None:
+    def __init__(self, grid: CodeFormat, layer: str, axis: int) -> None:
         super().__init__(grid, layer, axis)
         self.axis = axis
         self.weight: Tensor | None = None
@@ -143,7 +143,9 @@ class WeightObserver(Observer):
 class BiasObserver(Observer):
     """A bias is added to the accumulator, so its scale is the input's times the weight's."""
 
-    def __init__(self, grid: Grid, layer: str, source: Observer, weight: WeightObserver) -> None:
+    def __init__(
+        self, grid: CodeFormat, layer: str, source: Observer, weight: WeightObserver
+    ) -> None:
         super().__init__(grid, layer, axis=0)
         self.factors = (source, weight)  # in a tuple, so that they do not become submodules
         self.bias: Tensor | None = None
@@ -161,7 +163,7 @@ class BiasObserver(Observer):
         return scale, torch.zeros_like(scale, dtype=torch.int64)
 
 
-def _least_error_scale(rows: Tensor, scale: Tensor, grid: Grid) -> Tensor:
+def _least_error_scale(rows: Tensor, scale: Tensor, grid: CodeFormat) -> Tensor:
     """With few steps, it pays to clip a channel's largest weights."""
     candidates = torch.linspace(1, 0.4, 25, device=scale.device)[:, None] * scale
     errors = [

@@ -10,13 +10,21 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from quantport.pytorch.quantization import operators, recurrent
-from quantport.pytorch.quantization.graphs import argument, first_operand, is_float, operator_name
+from quantport.pytorch import operators
+from quantport.pytorch.nodes import (
+    argument,
+    first_operand,
+    has_tag,
+    is_float,
+    is_state_update,
+    operator_name,
+    varying_nodes,
+)
+from quantport.pytorch.quantization import recurrent
 from quantport.pytorch.quantization.masks import masked_nodes
-from quantport.pytorch.quantization.rewrites import is_state_update
 
 
-class Step(Enum):
+class Effect(Enum):
     """What one operator does to its activations."""
 
     CAST = auto()  # an integer to float
@@ -41,22 +49,27 @@ class Run(Enum):
 
 
 _STARTS = {
-    Step.CAST: Run.INTEGER,
-    Step.SCALE: Run.SCALED,
-    Step.AFFINE: Run.AFFINE,
-    Step.CLAMP: Run.TABLE,
-    Step.POINTWISE: Run.TABLE,
-    Step.ACCUMULATE: Run.ACCUMULATED,
+    Effect.CAST: Run.INTEGER,
+    Effect.SCALE: Run.SCALED,
+    Effect.AFFINE: Run.AFFINE,
+    Effect.CLAMP: Run.TABLE,
+    Effect.POINTWISE: Run.TABLE,
+    Effect.ACCUMULATE: Run.ACCUMULATED,
 }
 _FROM_SCALED = {
-    step: _STARTS[step] for step in (Step.SCALE, Step.AFFINE, Step.CLAMP, Step.POINTWISE)
+    effect: _STARTS[effect]
+    for effect in (Effect.SCALE, Effect.AFFINE, Effect.CLAMP, Effect.POINTWISE)
 }
 _CONTINUES = {
-    Run.INTEGER: {**_FROM_SCALED, Step.SELECT: Run.INTEGER},
+    Run.INTEGER: {**_FROM_SCALED, Effect.SELECT: Run.INTEGER},
     Run.SCALED: _FROM_SCALED,
-    Run.TABLE: dict.fromkeys((Step.SCALE, Step.CLAMP, Step.POINTWISE), Run.TABLE),
-    Run.AFFINE: {Step.SCALE: Run.AFFINE, Step.AFFINE: Run.AFFINE, Step.CLAMP: Run.ACCUMULATED},
-    Run.ACCUMULATED: {Step.CLAMP: Run.ACCUMULATED, Step.SELECT: Run.ACCUMULATED},
+    Run.TABLE: dict.fromkeys((Effect.SCALE, Effect.CLAMP, Effect.POINTWISE), Run.TABLE),
+    Run.AFFINE: {
+        Effect.SCALE: Run.AFFINE,
+        Effect.AFFINE: Run.AFFINE,
+        Effect.CLAMP: Run.ACCUMULATED,
+    },
+    Run.ACCUMULATED: {Effect.CLAMP: Run.ACCUMULATED, Effect.SELECT: Run.ACCUMULATED},
     Run.CLOSED: {},
 }
 _MAY_BRANCH = (Run.INTEGER, Run.SCALED, Run.TABLE)
@@ -128,53 +141,53 @@ class Placement:
                 continue
             pending = [operand for operand in operands if operand not in self.ends]
             origins = {sources[operand] if operand in pending else operand for operand in operands}
-            step = self._step(node, unary=len(origins) == 1)
-            onward = {self._continued(operand, runs[operand], node, step) for operand in pending}
+            effect = self._effect(node, unary=len(origins) == 1)
+            onward = {self._continued(operand, runs[operand], node, effect) for operand in pending}
             if len(onward) == 1 and (run := onward.pop()):
                 runs[node], sources[node] = run, origins.pop()
             else:
                 self.ends.update(pending)
-                step = self._step(node, unary=len(operands) == 1)
-                runs[node], sources[node] = _STARTS.get(step, Run.CLOSED), operands[0]
+                effect = self._effect(node, unary=len(operands) == 1)
+                runs[node], sources[node] = _STARTS.get(effect, Run.CLOSED), operands[0]
             users = len(self.users[node])
             if runs[node] is Run.CLOSED or (users != 1 and runs[node] not in _MAY_BRANCH):
                 self.ends.add(node)
         return len(self.ends) > before
 
-    def _continued(self, operand: Node, run: Run, node: Node, step: Step) -> Run | None:
-        if run is Run.ACCUMULATED and step is Step.SELECT and not self._leads_to_clamp(node):
+    def _continued(self, operand: Node, run: Run, node: Node, effect: Effect) -> Run | None:
+        if run is Run.ACCUMULATED and effect is Effect.SELECT and not self._leads_to_clamp(node):
             return None
-        if step is Step.AFFINE and len(self.users[operand]) > 1:
+        if effect is Effect.AFFINE and len(self.users[operand]) > 1:
             return None
-        return _CONTINUES[run].get(step)
+        return _CONTINUES[run].get(effect)
 
     def _leads_to_clamp(self, node: Node) -> bool:
         """As in `relu(max_pool(conv(x)))`, where rounding after the ReLU gains a bit."""
         while len(self.users[node]) == 1 and is_float(node):
             (node,) = self.users[node]
-            step = self._step(node, unary=len(self.operands[node]) == 1)
-            if step is not Step.SELECT:
-                return step is Step.CLAMP
+            effect = self._effect(node, unary=len(self.operands[node]) == 1)
+            if effect is not Effect.SELECT:
+                return effect is Effect.CLAMP
         return False
 
-    def _step(self, node: Node, unary: bool) -> Step:
+    def _effect(self, node: Node, unary: bool) -> Effect:
         name, operands = operator_name(node), self.operands[node]
         constants = [x.meta.get("val") for x in _read_by(node) if x not in self.operands]
         scalar = all(x.numel() == 1 for x in constants if isinstance(x, Tensor))
         if node in self._masked:
-            return Step.OTHER
+            return Effect.OTHER
         if unary and name in operators.SELECTING and first_operand(node) is operands[0]:
-            return Step.SELECT
+            return Effect.SELECT
         if name in operators.CASTS and is_float(node) and not is_float(operands[0]):
-            return Step.CAST
+            return Effect.CAST
         if name in operators.ARITHMETIC and self._is_affine(node):
-            return Step.SCALE if scalar else Step.AFFINE
+            return Effect.SCALE if scalar else Effect.AFFINE
         if unary and scalar and _is_pointwise(node):
             clamps = name in operators.CLAMPS and len(operands) == 1
-            return Step.CLAMP if clamps else Step.POINTWISE
+            return Effect.CLAMP if clamps else Effect.POINTWISE
         if name in operators.ACCUMULATING or operators.channel_axis(node) is not None:
-            return Step.ACCUMULATE
-        return Step.OTHER
+            return Effect.ACCUMULATE
+        return Effect.OTHER
 
     def _is_affine(self, node: Node) -> bool:
         varying = [isinstance(x, Node) and x in self.operands for x in node.args]
@@ -211,13 +224,7 @@ class Placement:
 
 def varying_operands(graph: Graph) -> dict[Node, list[Node]]:
     """For each node whose values depend on the inputs or the state, its operands that do too."""
-    state = {first_operand(node) for node in graph.nodes if is_state_update(node)}
-    varying: dict[Node, list[Node]] = {}
-    for node in graph.nodes:
-        operands = [operand for operand in _read_by(node) if operand in varying]
-        if operands or node.op == "placeholder" or node in state:
-            varying[node] = operands
-    return varying
+    return varying_nodes(graph, _read_by)
 
 
 def _read_by(node: Node) -> list[Node]:
@@ -232,7 +239,7 @@ def _read_by(node: Node) -> list[Node]:
 
 def _is_pointwise(node: Node) -> bool:
     name = operator_name(node)
-    tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    tagged = has_tag(node, torch.Tag.pointwise)
     return tagged or name in operators.CLAMPS | operators.ACTIVATIONS | operators.CASTS
 
 

@@ -12,15 +12,15 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from quantport.errors import QuantportError
 from quantport.pytorch import samples
 from quantport.pytorch.limits import check_model, check_program, check_results
+from quantport.pytorch.nodes import first_operand, is_state_update
 from quantport.pytorch.origins import remember_origin
 from quantport.pytorch.quantization import capture
 from quantport.pytorch.quantization.calling import Signature
 from quantport.pytorch.quantization.exported import float_module, slots_of
-from quantport.pytorch.quantization.graphs import first_operand, stored
+from quantport.pytorch.quantization.graphs import stored
 from quantport.pytorch.quantization.observers import ActivationObserver
 from quantport.pytorch.quantization.overrides import Selector
 from quantport.pytorch.quantization.quantizer import DEFAULT_GROUP_SIZE, DEFAULT_RANGES, Quantizer
-from quantport.pytorch.quantization.rewrites import is_state_update
 from quantport.pytorch.speed import quick_naming
 
 _WHAT = "the calibration data"

@@ -9,6 +9,7 @@ from torchao.quantization.pt2e import FakeQuantize, FakeQuantizeBase
 from torchao.quantization.pt2e import quantizer as pt2e
 
 from quantport.errors import QuantportError
+from quantport.pytorch.compat import finished_annotation
 from quantport.pytorch.nodes import layer_name
 from quantport.pytorch.quantization.batch_norm import check_earlier_folding, fold_batch_norms
 from quantport.pytorch.quantization.compounds import open_compounds
@@ -103,8 +104,9 @@ class Quantizer(pt2e.Quantizer):
 
 
 def _annotation(node: Node) -> pt2e.QuantizationAnnotation:
-    fresh = pt2e.QuantizationAnnotation(allow_implicit_sharing=False, _annotated=True)
-    return node.meta.setdefault(_ANNOTATION, fresh)
+    if _ANNOTATION not in node.meta:
+        node.meta[_ANNOTATION] = finished_annotation()
+    return node.meta[_ANNOTATION]
 
 
 def _spec(observer: Observer) -> pt2e.QuantizationSpecBase:

@@ -6,10 +6,9 @@ from operator import getitem
 import torch
 from torch.fx import Graph, Node
 
-from quantport.pytorch.nodes import arguments
-from quantport.pytorch.quantization import operators
-from quantport.pytorch.quantization.graphs import Writer, first_operand, operator_name
-from quantport.pytorch.quantization.rewrites import is_state_update
+from quantport.pytorch import operators
+from quantport.pytorch.nodes import arguments, first_operand, is_state_update, operator_name
+from quantport.pytorch.quantization.graphs import NodeWriter
 from quantport.pytorch.quantization.rolling import erase_call, results_of, roll_cells
 from quantport.pytorch.recurrence import GRU, LAYERS, LSTM, RELU, Call
 from quantport.pytorch.speed import quick_tracing
@@ -90,7 +89,7 @@ def _is_unbounded(node: Node) -> bool:
 def _unstack(node: Node) -> None:
     """One call for each layer of a stack, with any dropout as an operator that can be removed."""
     call: Call[Node] = Call(*arguments(node))
-    write = Writer(node)
+    write = NodeWriter(node)
     x, ends = call.input, []
     count = len(call.parameters) // call.layers
     for layer in range(call.layers):
@@ -109,7 +108,7 @@ def _unstack(node: Node) -> None:
     erase_call(node)
 
 
-def _last_steps(write: Writer, sequence: Node, call: Call[Node]) -> Node:
+def _last_steps(write: NodeWriter, sequence: Node, call: Call[Node]) -> Node:
     """The final state, read from the output. The reverse direction ends at the first step."""
     width = sequence.meta["val"].shape[2] // call.directions
     parts = []
@@ -120,5 +119,5 @@ def _last_steps(write: Writer, sequence: Node, call: Call[Node]) -> Node:
     return _joined(write, parts)
 
 
-def _joined(write: Writer, parts: list[Node]) -> Node:
+def _joined(write: NodeWriter, parts: list[Node]) -> Node:
     return write(aten.cat.default, parts) if len(parts) > 1 else parts[0]

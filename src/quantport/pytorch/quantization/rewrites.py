@@ -3,10 +3,12 @@
 import torch
 from torch.fx import Graph, Node
 
-from quantport.pytorch.quantization import operators
-from quantport.pytorch.quantization.graphs import (
+from quantport.pytorch import operators
+from quantport.pytorch.compat import schema_of
+from quantport.pytorch.nodes import (
     argument,
     first_operand,
+    is_state_update,
     operator_name,
     schema_arguments,
 )
@@ -32,10 +34,6 @@ def simplify(graph: Graph) -> list[Node]:
     return [node for node in writes if not _make_plain(node, order)]
 
 
-def is_state_update(node: Node) -> bool:
-    return node.target is aten.copy_.default and first_operand(node).op != "call_function"
-
-
 def _does_nothing(node: Node) -> bool:
     name = operator_name(node).removesuffix("_")
     if name in operators.DROPOUTS:
@@ -46,7 +44,7 @@ def _does_nothing(node: Node) -> bool:
 
 
 def _writes(node: Node) -> bool:
-    alias = next((formal.alias_info for formal in schema_arguments(node)), None)
+    alias = next((formal.alias_info for formal in schema_arguments(node.target)), None)
     return alias is not None and alias.is_write
 
 
@@ -58,7 +56,7 @@ def _counts_batches(node: Node) -> bool:
 def _is_view(node: Node) -> bool:
     if operator_name(node) == "getitem":
         return _is_view(first_operand(node))
-    return any(formal.alias_info for formal in schema_arguments(node)[:1])
+    return any(formal.alias_info for formal in schema_arguments(node.target)[:1])
 
 
 def _make_plain(node: Node, order: dict[Node, int]) -> bool:
@@ -78,7 +76,7 @@ def _make_plain(node: Node, order: dict[Node, int]) -> bool:
     if is_state_update(node):
         return True
     packet = getattr(aten, operator_name(node).removesuffix("_"), None)
-    plain = getattr(packet, getattr(node.target, "_overloadname", ""), None)
+    plain = getattr(packet, schema_of(node.target).overload_name or "default", None)
     if plain is None or base.op == "get_attr":
         return False
     node.target = plain

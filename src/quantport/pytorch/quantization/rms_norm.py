@@ -3,7 +3,8 @@
 import torch
 from torch.fx import Graph, Node
 
-from quantport.pytorch.quantization.graphs import Writer, argument, operator_name
+from quantport.pytorch.nodes import argument, operator_name
+from quantport.pytorch.quantization.graphs import NodeWriter
 
 aten = torch.ops.aten
 
@@ -19,7 +20,7 @@ def fuse_rms_norms(graph: Graph) -> None:
             continue
         weight = _weight_after(node, features) if last else None
         result = next(iter(node.users)) if weight else node
-        write = Writer(result)
+        write = NodeWriter(result)
         x = x if last else write(aten.transpose.int, x, axis, -1)
         norm = write(aten.rms_norm.default, x, [features], weight, eps)
         result.replace_all_uses_with(norm if last else write(aten.transpose.int, norm, axis, -1))

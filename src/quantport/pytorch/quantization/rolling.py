@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from quantport.pytorch.nodes import arguments
-from quantport.pytorch.quantization.graphs import Writer, first_operand
-from quantport.pytorch.quantization.rewrites import is_state_update
+from quantport.pytorch.nodes import arguments, first_operand, has_tag, is_state_update
+from quantport.pytorch.quantization.graphs import NodeWriter
 from quantport.pytorch.recurrence import CELLS, Call
 
 aten = torch.ops.aten
@@ -102,7 +101,7 @@ def _following(cell: Node) -> Node | None:
 
 
 def _roll(chain: list[Node], dependents: list[Node]) -> None:
-    write = Writer(chain[-1])
+    write = NodeWriter(chain[-1])
     inputs = [arguments(cell)[0] for cell in chain]
     if len(chain) == 1:
         x = write(aten.unsqueeze.default, inputs[0], 0)
@@ -133,7 +132,7 @@ def _roll_results(join: Node) -> None:
     """stack([f(x[0]), f(x[1]), ...]) = f(x)."""
     parts, axis = arguments(join)
     axis %= _rank(join)
-    write = Writer(join)
+    write = NodeWriter(join)
     if sequence := _sequence(write, parts):
         joined = _moved(write, sequence, 0, axis)
         if join.target is aten.cat.default:
@@ -141,7 +140,7 @@ def _roll_results(join: Node) -> None:
         join.replace_all_uses_with(joined)
 
 
-def _sequence(write: Writer, steps: Sequence[Node]) -> Node | None:
+def _sequence(write: NodeWriter, steps: Sequence[Node]) -> Node | None:
     """`stack(steps)`, if that needs no call for each step."""
     rows = [_row(step) for step in steps]
     if all(rows):
@@ -157,7 +156,7 @@ def _sequence(write: Writer, steps: Sequence[Node]) -> Node | None:
     elif first.target is aten.linear.default:
         if any(varying[1:]):
             return None
-    elif torch.Tag.pointwise not in getattr(first.target, "tags", ()) or any(
+    elif not has_tag(first, torch.Tag.pointwise) or any(
         isinstance(x, Node) and differs and _rank(x) != _rank(first)
         for x, differs in zip(args, varying, strict=False)
     ):
@@ -191,7 +190,7 @@ def _row(node: Node) -> tuple[Node, int, int] | None:
 
 
 def _consecutive(
-    write: Writer, sources: Sequence[Node], axes: Sequence[int], indices: Sequence[int]
+    write: NodeWriter, sources: Sequence[Node], axes: Sequence[int], indices: Sequence[int]
 ) -> Node | None:
     ascending = tuple(range(min(indices), max(indices) + 1))
     if len(set(sources)) > 1 or len(set(axes)) > 1 or indices not in (ascending, ascending[::-1]):
@@ -202,7 +201,7 @@ def _consecutive(
     return x if indices == ascending else write(aten.flip.default, x, [0])
 
 
-def _moved(write: Writer, x: Node, source: int, destination: int) -> Node:
+def _moved(write: NodeWriter, x: Node, source: int, destination: int) -> Node:
     order = [axis for axis in range(_rank(x)) if axis != source]
     order.insert(destination, source)
     return x if source == destination else write(aten.permute.default, x, order)

@@ -8,7 +8,7 @@ from quantport.errors import QuantportError
 
 
 @dataclass(frozen=True)
-class Grid:
+class CodeFormat:
     """The integers that a tensor is rounded to."""
 
     dtype: torch.dtype
@@ -24,19 +24,19 @@ class Grid:
 
 @dataclass(frozen=True)
 class Scheme:
-    activations: Grid | None  # None leaves them float
-    weights: Grid
-    groups: Grid | None = None  # a linear layer's weights, if it scales its input at run time
+    activations: CodeFormat | None  # None leaves them float
+    weights: CodeFormat
+    groups: CodeFormat | None = None  # a linear layer's weights, if it scales its input at run time
 
 
-_A8 = Grid(torch.int8, -128, 127, symmetric=False)
-_A16 = Grid(torch.int16, -32768, 32767, symmetric=True, headroom=1.25)
-_W8 = Grid(torch.int8, -127, 127, symmetric=True)
-_W4 = Grid(torch.int8, -7, 7, symmetric=True)
-_W4_GROUPS = Grid(torch.int8, -8, 7, symmetric=True)
+_A8 = CodeFormat(torch.int8, -128, 127, symmetric=False)
+_A16 = CodeFormat(torch.int16, -32768, 32767, symmetric=True, headroom=1.25)
+_W8 = CodeFormat(torch.int8, -127, 127, symmetric=True)
+_W4 = CodeFormat(torch.int8, -7, 7, symmetric=True)
+_W4_GROUPS = CodeFormat(torch.int8, -8, 7, symmetric=True)
 TOKENS = _A8
 MEMORY = _A16  # of a recurrent layer, from one call to the next
-BIAS = Grid(torch.int32, -(2**31), 2**31 - 1, symmetric=True)
+BIAS = CodeFormat(torch.int32, -(2**31), 2**31 - 1, symmetric=True)
 
 SCHEMES = {
     "a8w8": Scheme(_A8, _W8),

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
-from quantport.pytorch.nodes import layer_name
-from quantport.pytorch.quantization import operators, ranges, recurrent
+from quantport.pytorch import operators
+from quantport.pytorch.nodes import argument, first_operand, is_float, layer_name, operator_name
+from quantport.pytorch.quantization import ranges, recurrent
 from quantport.pytorch.quantization.dynamic import GroupObserver, TokenObserver, fitting_group_size
-from quantport.pytorch.quantization.graphs import argument, first_operand, is_float, operator_name
 from quantport.pytorch.quantization.masks import FAR_BELOW, filled_nodes
 from quantport.pytorch.quantization.observers import (
     ActivationObserver,
@@ -18,7 +18,7 @@ from quantport.pytorch.quantization.observers import (
 )
 from quantport.pytorch.quantization.overrides import Overrides
 from quantport.pytorch.quantization.placement import Placement
-from quantport.pytorch.quantization.schemes import BIAS, MEMORY, Grid, Scheme
+from quantport.pytorch.quantization.schemes import BIAS, MEMORY, CodeFormat, Scheme
 
 # A node's result, or an operand on its way into a node.
 Site = Node | tuple[Node, Node]
@@ -48,7 +48,7 @@ class Sites:
         self._results = {placement.group(node) for node in graph.output_node().all_input_nodes}
         self._activations: dict[Node, ActivationObserver] = {}
         self._tokens: dict[Node, Observer] = {}
-        self._weights: dict[tuple[Node, Grid, int], WeightObserver] = {}
+        self._weights: dict[tuple[Node, CodeFormat, int], WeightObserver] = {}
         for node, operands in placement.operands.items():
             for operand in placement.rounded_operands(node):
                 self._add((operand, node), operand if operand in operands else node)
@@ -95,7 +95,7 @@ class Sites:
             if weight not in operands:
                 self._weight(weight, node, scheme.weights, axis=0)
 
-    def _add_weights(self, node: Node, grid: Grid, axis: int) -> None:
+    def _add_weights(self, node: Node, grid: CodeFormat, axis: int) -> None:
         scales = self._weight(argument(node, "weight"), node, grid, axis)
         if source := self._activation(first_operand(node)):
             bias, offsets = argument(node, "bias"), None
@@ -105,7 +105,7 @@ class Sites:
                 self.observers[bias, node] = offsets
             scales.uses.append((source, offsets))
 
-    def _add_dynamic_linear(self, node: Node, grid: Grid) -> None:
+    def _add_dynamic_linear(self, node: Node, grid: CodeFormat) -> None:
         x, weight, layer = first_operand(node), argument(node, "weight"), layer_name(node)
         size = fitting_group_size(weight.meta["val"].shape[-1], self._settings.group_size)
         tokens = TokenObserver(layer, self._training)
@@ -113,16 +113,16 @@ class Sites:
         self.observers[x, node] = self._tokens.setdefault(x, tokens)
         self.observers[weight, node] = self._weights.setdefault((weight, grid, 0), groups)
 
-    def _weight(self, weight: Node, user: Node, grid: Grid, axis: int) -> WeightObserver:
+    def _weight(self, weight: Node, user: Node, grid: CodeFormat, axis: int) -> WeightObserver:
         fresh = WeightObserver(grid, layer_name(user), axis)
         observer = self.observers[weight, user] = self._weights.setdefault(
             (weight, grid, axis), fresh
         )
         return observer
 
-    def _overridden_grids(self) -> dict[Node, Grid]:
+    def _overridden_grids(self) -> dict[Node, CodeFormat]:
         """An override holds for what a layer reads and writes; where two meet, the finer wins."""
-        layers: dict[Grid, list[Node]] = {}
+        layers: dict[CodeFormat, list[Node]] = {}
         for node, operands in self._placement.operands.items():
             scheme = self._settings.overrides.scheme_of(node)
             if operands and node.op != "output" and scheme and scheme.activations:

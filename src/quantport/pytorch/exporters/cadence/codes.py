@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from quantport.pytorch.compat import decomposed
 from quantport.pytorch.exporters.common import Editor
-from quantport.pytorch.ops.canonical import decomposed
 
 QUANTIZE = decomposed.quantize_per_tensor.default
 DEQUANTIZE = decomposed.dequantize_per_tensor.default

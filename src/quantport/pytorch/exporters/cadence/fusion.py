@@ -21,9 +21,8 @@ from quantport.pytorch.exporters.cadence.codes import (
 )
 from quantport.pytorch.exporters.cadence.weighted import fuse_embedding, fuse_weighted
 from quantport.pytorch.exporters.common import Editor, expand_adaptive_max, refusal, settle_weights
-from quantport.pytorch.nodes import arguments, layer_name
+from quantport.pytorch.nodes import argument, arguments, layer_name, operator_name
 from quantport.pytorch.ops import CANONICAL
-from quantport.pytorch.quantization.graphs import argument, operator_name
 
 aten, cadence = torch.ops.aten, torch.ops.cadence
 

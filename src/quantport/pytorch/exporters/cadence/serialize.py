@@ -11,6 +11,8 @@ from executorch.backends.cadence.aot.to_out_var_pass import ToOutVarPass
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from torch.export import ExportedProgram
 
+from quantport.pytorch.compat import unchecked_edge_config
+
 # These cancel a quantize against the dequantize after it, and with it the clamp that it applies.
 _UNFAITHFUL = ("FuseQuantDequantToRequantizePass", "RemoveBranchedQuantDequant")
 
@@ -25,8 +27,7 @@ class Pte:
 def serialize(program: ExportedProgram) -> Pte:
     mode = compiler.CompileMode.DEFAULT
     kept = [step for step in passes.get_passes(mode) if step.__name__ not in _UNFAITHFUL]
-    # The dialect's verifier refuses 16-bit codes, which the kernels take.
-    unchecked = exir.EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True)
+    unchecked = unchecked_edge_config(dim_order=False)
     with torch.backends.mkldnn.flags(enabled=False):  # or an LSTM becomes a desktop-only operator
         edge = exir.to_edge(passes.apply_torch_ops_passes(program), compile_config=unchecked)
     edge = edge.transform([lambda module, step=step: step()(module) for step in kept])

@@ -8,14 +8,13 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from quantport.errors import QuantportError
+from quantport.pytorch import operators
 from quantport.pytorch.capture import Program
 from quantport.pytorch.compat import pytree
 from quantport.pytorch.exporters.cadence.fusion import fuse
 from quantport.pytorch.exporters.common import Editor, ExportedBuild, explained
-from quantport.pytorch.nodes import layer_name
+from quantport.pytorch.nodes import layer_name, operator_name
 from quantport.pytorch.ops import register_ops
-from quantport.pytorch.quantization import operators
-from quantport.pytorch.quantization.graphs import operator_name
 from quantport.targets.interface import Costs, Request
 
 _NO_ARITHMETIC = operators.SELECTING | operators.PADDING | operators.JOINING | operators.SHAPE_ONLY

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from quantport.pytorch.exporters.cadence.codes import BYTES, Codes, entering, fixed_point, leaving
 from quantport.pytorch.exporters.common import Editor, weight_of
-from quantport.pytorch.quantization.graphs import argument, operator_name
+from quantport.pytorch.nodes import argument, operator_name
 
 aten, cadence = torch.ops.aten, torch.ops.cadence
 _INT16, _INT32 = torch.iinfo(torch.int16), torch.iinfo(torch.int32)
@@ -45,7 +45,7 @@ def fuse_weighted(editor: Editor, node: Any) -> None:
     zero_points = weight.zero_points.unique()
     if len(zero_points) > 1:
         return
-    layer = _Layer(editor, node, weight.codes, int(zero_points))
+    layer = _WeightedLayer(editor, node, weight.codes, int(zero_points))
     is_direct = len(units.unique()) == 1 and (bias / units).abs().max() < _INT32.max / 2
     if out and is_direct and out.dtype == x.dtype and (x.dtype, weight.codes.dtype) in _TYPES:
         editor.replace(out.node, layer.call(x, (bias / units).round(), float(units[0]), out))
@@ -54,7 +54,7 @@ def fuse_weighted(editor: Editor, node: Any) -> None:
 
 
 def _scaled_by_channel(
-    layer: "_Layer", x: Codes, bias: Tensor, units: Tensor, out: Codes | None
+    layer: "_WeightedLayer", x: Codes, bias: Tensor, units: Tensor, out: Codes | None
 ) -> Node:
     """Cadence has one scale for all weights. So it sums into 16 bits, which are scaled in float.
 
@@ -79,7 +79,7 @@ def _scaled_by_channel(
 
 
 @dataclass(frozen=True)
-class _Layer:
+class _WeightedLayer:
     editor: Editor
     node: Node
     weight: Tensor

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import SymInt, Tensor, fx
-from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.graph_signature import (
     InputKind,
@@ -19,8 +18,8 @@ from torch.export.graph_signature import (
     TensorArgument,
 )
 
-from quantport.pytorch.compat import pytree
-from quantport.pytorch.nodes import layer_name
+from quantport.pytorch.compat import detect_fake_mode, pytree
+from quantport.pytorch.nodes import is_random, layer_name, varying_nodes
 
 aten = torch.ops.aten
 
@@ -29,20 +28,21 @@ class Editor:
     def __init__(self, program: ExportedProgram) -> None:
         self.program = program
         self.graph = fx.Graph()
-        self.graph.output(self.graph.graph_copy(program.graph, {}))
+        copies: dict[fx.Node, fx.Node] = {}
+        self.graph.output(self.graph.graph_copy(program.graph, copies))
         placeholders = self.graph.find_nodes(op="placeholder")
         signature = program.graph_signature
         self.specs = dict(zip(placeholders, signature.input_specs, strict=True))
         self.output_specs = list(signature.output_specs)
         self.calls = copy.deepcopy(program.module_call_graph[:1])
         self.tensors: dict[Any, Any] = {**program.state_dict, **program.constants}
-        self.changing = {spec.target for spec in self.output_specs if spec.target}
         self._mode: Any = detect_fake_mode([node.meta["val"] for node in placeholders])
         self._stored: dict[Any, fx.Node] = {}
         self._origin: fx.Node = placeholders[0]
-        self._fixed: set[fx.Node] = set()
+        # A `get_attr` node of a program stands for a block of control flow.
+        varying = varying_nodes(program, also=lambda x: is_random(x) or x.op == "get_attr")
+        self._fixed = {new for old, new in copies.items() if old not in varying}
         for node in self.graph.nodes:
-            self._note_if_fixed(node)
             if node.op == "call_function":  # keeps its layer's name when exporters rename it
                 node.meta["nn_module_stack"] = {"layer": (layer_name(node), "torch.nn.Module")}
 
@@ -79,7 +79,8 @@ class Editor:
         node.meta.pop("tensor_meta", None)
         with self._mode:
             node.meta["val"] = target(*fx.map_arg(args, lambda x: x.meta["val"]))
-        self._note_if_fixed(node)
+        if self._fixed.issuperset(node.all_input_nodes) and not is_random(node):
+            self._fixed.add(node)
         return node
 
     def sizes(self, node: fx.Node) -> list[Any]:
@@ -152,17 +153,6 @@ class Editor:
             self.calls,
             constants={name: x for name, x in kept.items() if name in self.program.constants},
         )
-
-    def _note_if_fixed(self, node: fx.Node) -> None:
-        if node in self.specs:
-            target = self.specs[node].target
-            is_fixed = target in self.tensors and target not in self.changing
-        else:
-            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            is_call = node.op == "call_function" and not is_random
-            is_fixed = is_call and self._fixed.issuperset(node.all_input_nodes)
-        if is_fixed:
-            self._fixed.add(node)
 
 
 def _named(spec: Any, node: fx.Node) -> Any:

@@ -10,10 +10,16 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
+from quantport.pytorch import operators
 from quantport.pytorch.compat import pytree
-from quantport.pytorch.nodes import arguments, layer_name, written_state
-from quantport.pytorch.quantization import operators
-from quantport.pytorch.quantization.graphs import argument, operator_name
+from quantport.pytorch.nodes import (
+    argument,
+    arguments,
+    has_tag,
+    layer_name,
+    operator_name,
+    varying_nodes,
+)
 from quantport.targets.interface import LayerCost
 
 _STATIC = ("per_tensor", "per_channel", "per_channel_group")
@@ -31,18 +37,12 @@ def float_layers(program: ExportedProgram) -> list[str]:
 
     Pointwise arithmetic and data movement may share a pair with the layer beside them.
     """
-    signature = program.graph_signature
-    changing = written_state(program).values()
-    varying: set[Node] = set()
-    sources = {spec.arg.name for spec in signature.input_specs if spec.target in changing}
+    varying = varying_nodes(program, _operands)
     exact: dict[Node, bool] = {}  # holds integers, or codes that were only dequantized and moved
     entered: dict[Node, bool] = {}  # is computed from such values alone
     chained: dict[Node, bool] = {}  # holds the result of a layer that was not rounded since
     for node in program.graph.nodes:
-        name, operands = operator_name(node), _operands(node)
-        if node.name in sources or node.name in signature.user_inputs or varying & {*operands}:
-            varying.add(node)
-        inputs = [x for x in operands if x in varying] if node in varying else operands
+        name, inputs = operator_name(node), varying.get(node, _operands(node))
         exact[node] = (
             not _is_real(node)
             or name in _DEQUANTIZERS
@@ -73,14 +73,9 @@ def float_layers(program: ExportedProgram) -> list[str]:
             return True
         if not all(exact[weight] for weight in _weights(node)):
             return True
-        inputs = [x for x in operands if x in varying]
-        return not all(entered[x] and (_is_light(node) or not chained[x]) for x in inputs)
+        return not all(entered[x] and (_is_light(node) or not chained[x]) for x in varying[node])
 
-    found = (
-        node
-        for node in program.graph.nodes
-        if node in varying and node not in scaling and is_float(node)
-    )
+    found = (node for node in varying if node not in scaling and is_float(node))
     return list(dict.fromkeys(map(layer_name, found)))
 
 
@@ -112,8 +107,7 @@ def _is_real(node: Node) -> bool:
 
 
 def _is_light(node: Node) -> bool:
-    is_tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return is_tagged or operator_name(node) in _MOVING | _POINTWISE
+    return has_tag(node, torch.Tag.pointwise) or operator_name(node) in _MOVING | _POINTWISE
 
 
 def _weights(node: Node) -> list[Node]:

@@ -4,15 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.ao.quantization.fx._decomposed  # defines the operators
 from torch import Tensor
 from torch.fx import Node
 
+from quantport.pytorch.compat import decomposed
 from quantport.pytorch.exporters.common.editor import Editor
-from quantport.pytorch.nodes import arguments
-from quantport.pytorch.quantization.graphs import argument
+from quantport.pytorch.nodes import argument, arguments
 
-aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
+aten = torch.ops.aten
 PER_TENSOR = decomposed.dequantize_per_tensor.default
 PER_CHANNEL = decomposed.dequantize_per_channel.default
 PER_GROUP = decomposed.dequantize_per_channel_group.default

@@ -6,10 +6,11 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from quantport.pytorch.compat import decomposed
 from quantport.pytorch.exporters.common import Editor, expand_adaptive_max, settle_weights
 from quantport.pytorch.exporters.executorch.tables import read_weights_in_place
 
-aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
+aten = torch.ops.aten
 
 _SCALE_TYPES = {
     decomposed.quantize_per_channel.default: torch.float64,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch.export import ExportedProgram
 
+from quantport.pytorch import compat
 from quantport.pytorch.exporters.executorch.scalars import share_scalars
 from quantport.pytorch.nodes import layer_name
 
@@ -19,24 +20,20 @@ class Pte:
 def serialize(program: ExportedProgram) -> Pte:
     # Imported late, when the caller has silenced what ExecuTorch logs as it loads.
     from executorch import exir
-    from executorch.exir._serialize import _PTEFile, _serialize_pte_binary
     from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 
-    # The dialect's verifier refuses 16-bit codes, which the kernels take.
-    config = exir.EdgeCompileConfig(_check_ir_validity=False)
     with torch.backends.mkldnn.flags(enabled=False):  # or an LSTM becomes a desktop-only operator
-        edge = exir.to_edge(program, compile_config=config)
+        edge = exir.to_edge(program, compile_config=compat.unchecked_edge_config())
     # Without this pass, state starts as whatever the arena held.
     initialize = InitializedMutableBufferPass([""])
     result = edge.to_executorch(exir.ExecutorchBackendConfig(passes=[initialize]))
     plan = result.executorch_program.execution_plan[0]
     share_scalars(plan)
-    contents = _PTEFile(result.executorch_program, result._emitter_output.mutable_data)
-    data = bytes(_serialize_pte_binary(contents))
+    data = compat.serialize_pte(result.executorch_program, compat.mutable_data(result))
 
     layers: dict[str, list[str]] = {}
     for node in result.exported_program().graph.nodes:
-        if schema := getattr(node.target, "_schema", None):
+        if schema := compat.schema_of(node.target):
             layers.setdefault(_name(schema.name, schema.overload_name), []).append(layer_name(node))
     steps = []
     for instruction in plan.chains[0].instructions:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from quantport.pytorch.compat import decomposed
 from quantport.pytorch.exporters.common import Editor, Weight, weight_of
-from quantport.pytorch.nodes import arguments
-from quantport.pytorch.quantization.graphs import argument
+from quantport.pytorch.nodes import argument, arguments
 
-aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
+aten = torch.ops.aten
 
 # A dequantized slice may fill this many bytes, or this share of all the weights' size. Each
 # slice adds a few hundred bytes to the file, so the share bounds their number.
@@ -26,7 +26,7 @@ _CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.convolution)
 
 
 @dataclass(frozen=True)
-class Table:
+class EmbeddingTable:
     """A weight with a row for each channel."""
 
     weight: Weight
@@ -36,7 +36,7 @@ class Table:
     is_packed: bool
 
     @classmethod
-    def of(cls, weight: Weight) -> "Table":
+    def of(cls, weight: Weight) -> "EmbeddingTable":
         codes, zero_points = weight.codes.movedim(weight.axis, 0).flatten(1), weight.zero_points
         if codes.dtype == torch.uint8:
             middle = 8 if codes.max() < 16 else 128
@@ -80,7 +80,7 @@ def read_weights_in_place(editor: Editor) -> None:
         if weight and weight.codes.dtype == torch.int32:  # a bias is no larger as floats
             editor.replace(node, editor.constant(editor.value(node)))
         elif weight and weight.codes.ndim > 1 and weight.codes.itemsize == 1:
-            tables[node] = Table.of(weight)
+            tables[node] = EmbeddingTable.of(weight)
     budget = max(_SLICE_BYTES, _SLICE_SHARE * sum(table.codes.numel() for table in tables.values()))
     for node, table in tables.items():
         whole = None
@@ -93,7 +93,9 @@ def read_weights_in_place(editor: Editor) -> None:
                     user.replace_input_with(node, whole)
 
 
-def _in_place(editor: Editor, user: Any, node: Node, table: Table, budget: float) -> Node | None:
+def _in_place(
+    editor: Editor, user: Any, node: Node, table: EmbeddingTable, budget: float
+) -> Node | None:
     """The result of `user`, if it can do without the whole of the weight `node` in floats."""
     if table.weight.axis or argument(user, "weight") is not node:
         return None
@@ -107,13 +109,13 @@ def _in_place(editor: Editor, user: Any, node: Node, table: Table, budget: float
     return None
 
 
-def _whole(editor: Editor, table: Table) -> Node:
+def _whole(editor: Editor, table: EmbeddingTable) -> Node:
     if table.is_packed or table.scales.ndim == 2:
         return table.channels(editor, range(len(table.codes)))
     return table.weight.dequantize(editor)
 
 
-def _linear(editor: Editor, node: Node, table: Table, budget: float) -> Node:
+def _linear(editor: Editor, node: Node, table: EmbeddingTable, budget: float) -> Node:
     x, _, bias = arguments(node)
     if not table.is_packed and table.zero_points is None:
         y = editor.call(decomposed.mixed_linear.default, x, table.codes, table.scales, None)
@@ -129,7 +131,7 @@ def _linear(editor: Editor, node: Node, table: Table, budget: float) -> Node:
     return y if bias is None else editor.call(aten.add.Tensor, y, bias)
 
 
-def _convolution(editor: Editor, node: Node, table: Table, budget: float) -> Node:
+def _convolution(editor: Editor, node: Node, table: EmbeddingTable, budget: float) -> Node:
     x, _, bias, *options = arguments(node)
     parts = []
     for rows in table.slices(budget):

@@ -7,8 +7,7 @@ import torch
 from onnxscript import ir
 
 from quantport.pytorch.exporters.common import Editor, refusal
-from quantport.pytorch.nodes import arguments, layer_name
-from quantport.pytorch.quantization.graphs import argument
+from quantport.pytorch.nodes import argument, arguments, layer_name
 
 aten = torch.ops.aten
 

@@ -2,7 +2,7 @@
 
 from torch.fx import Node
 
-from quantport.pytorch.quantization.graphs import argument, operator_name
+from quantport.pytorch.nodes import argument, operator_name
 
 
 def _names(text: str) -> frozenset[str]:
