@@ -3,15 +3,16 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from quantport import ir
-from quantport.codegen.integers import Integer, rescaled, within
+from quantport.codegen.integers import Integer, rescaled
 from quantport.codegen.syntax import ctype, number
+from quantport.ir.ranges import exact_range
 
 Value = Integer | str  # a float is just its text
+_LONGEST = 40  # characters; a longer text gets a variable
 
 
 class Printer:
@@ -33,17 +34,14 @@ class Printer:
         return {name: expr.detail for expr, name in self.tables.items()}
 
     def print(self, operands: Sequence[object]) -> tuple[str, str]:
-        """Statements, and the result in terms of what they declare."""
+        """C statements that declare variables, and the C expression of the result."""
         values: dict[ir.Expr, Value] = {}
         statements: list[str] = []
         for expr in self.order:
-            args = [values[arg] for arg in expr.args]
             if expr.kind == "operand":
-                value = _whole(str(operands[expr.detail]), expr.dtype)
-            elif expr in self.tables:
-                value = _TABLES[expr.kind](self.tables[expr], expr.detail, *args)
+                value = _bounded(str(operands[expr.detail]), expr)
             else:
-                value = (_FLOATS if expr.dtype == ir.FLOAT32 else _INTEGERS)[expr.kind](expr, *args)
+                value = _primitive(expr, [values[arg] for arg in expr.args], self.tables.get(expr))
             text = value if isinstance(value, str) else value.text
             if text and (self.uses[expr] > 1 or (len(text) > _LONGEST and expr is not self.body)):
                 name = f"v{len(statements)}"
@@ -55,112 +53,86 @@ class Printer:
         return "".join(statements), f"{cast}{values[self.body]}"
 
 
-_LONGEST = 40  # a longer text gets a name
+def _primitive(expr: ir.Expr, args: Sequence[Value], table: str | None = None) -> Value:
+    if expr.kind == "lookup":
+        assert isinstance(args[0], Integer)
+        return _bounded(f"{table}[{args[0] + Integer.constant(128)}]", expr, *args)
+    if expr.dtype == ir.FLOAT32:
+        return _FLOATS[expr.kind].format(*args) if args else number(expr.detail)
+    if expr.kind in _SHORTCUTS and (value := _SHORTCUTS[expr.kind](expr, *args)):
+        return value
+    return _bounded(_INTEGERS[expr.kind].format(*args, table or expr.detail), expr, *args)
 
 
-def _whole(text: str, dtype: np.dtype) -> Value:
-    return text if dtype == ir.FLOAT32 else Integer(text, *ir.limits(dtype))
+def _bounded(text: str, expr: ir.Expr, *args: Value) -> Value:
+    """`text`, which computes `expr` from `args`, with the range of its result."""
+    if expr.dtype == ir.FLOAT32:
+        return text
+    ranges = (x.range for x in args if isinstance(x, Integer))
+    return Integer(text, *exact_range(expr, *ranges).clipped(expr.dtype))
 
 
-def _add(_: ir.Expr, a: Integer, b: Integer) -> Integer:
-    if (total := a + b).fits:
-        return total
-    return within(f"({a} + {b})", *total.range)
+def _if_fits(x: Integer) -> Integer | None:
+    return x if x.fits else None
 
 
-def _sub(_: ir.Expr, a: Integer, b: Integer) -> Integer:
-    if (difference := a + b * -1).fits and not b.text:
-        return difference
-    return within(f"({a} - {b})", *difference.range)
+def _mul(_: ir.Expr, a: Integer, b: Integer) -> Integer | None:
+    products = (x * factor.offset for x, factor in ((a, b), (b, a)) if not factor.text)
+    return next(filter(_if_fits, products), None)
 
 
-def _mul(_: ir.Expr, a: Integer, b: Integer) -> Integer:
-    for x, factor in (a, b), (b, a):
-        if not factor.text and (product := x * factor.offset).fits:
-            return product
-    return within(f"({a} * {b})", *_products(a, b))
+def _shift_left(_: ir.Expr, a: Integer, b: Integer) -> Integer | None:
+    return None if b.text or b.offset >= 31 else _if_fits(a * (1 << b.offset))
 
 
-def _products(a: Integer, b: Integer) -> list[int]:
-    return [x * y for x in a.range for y in b.range]
-
-
-def _shift_left(_: ir.Expr, a: Integer, b: Integer) -> Integer:
-    if not b.text and b.offset < 31 and (product := a * (1 << b.offset)).fits:
-        return product
-    return Integer(f"(int32_t)((uint32_t){a} << {b})")
-
-
-def _shift_right(_: ir.Expr, a: Integer, b: Integer) -> Integer:
-    return within(f"({a} >> {b})", 0, *a.range) if b.text else a >> b.offset
-
-
-def _round_shift(_: ir.Expr, a: Integer, b: Integer) -> Integer:
-    if not b.text and (total := a + Integer.constant(1 << b.offset >> 1)).fits:
-        return total >> b.offset
-    return within(f"qp_round_shift({a}, {b})", 0, *a.range)
-
-
-def _mul_shift(expr: ir.Expr, a: Integer, b: Integer) -> Integer:
-    shift = expr.detail
-    ends = ((product + (1 << shift >> 1)) >> shift for product in _products(a, b))
-    return within(f"qp_mul_shift({a}, {b}, {shift})", *ends)
-
-
-def _extreme(function: str, pick: Callable[[int, int], int]) -> Callable[..., Integer]:
-    return lambda _, a, b: Integer(f"{function}({a}, {b})", *map(pick, a.range, b.range))
-
-
-def _cast(expr: ir.Expr, x: Value) -> Value:
-    return _whole(f"qp_round({x})", expr.dtype) if isinstance(x, str) else x
+def _round_shift(_: ir.Expr, a: Integer, b: Integer) -> Integer | None:
+    total = None if b.text else _if_fits(a + Integer.constant(1 << b.offset >> 1))
+    return total and total >> b.offset
 
 
 def _rescale(expr: ir.Expr, x: Integer) -> Integer:
     zero_point, rescale = expr.detail
-    centred = _sub(expr, x, Integer.constant(zero_point))
+    centred = _primitive(ir.operand(0, ir.INT32) - zero_point, [x, Integer.constant(zero_point)])
+    assert isinstance(centred, Integer)
     return rescaled(centred, int(rescale.multiplier), int(rescale.shift), rescale)
 
 
-def _lookup(name: str, table: np.ndarray, x: Integer) -> Value:
-    text = f"{name}[{x + Integer.constant(128)}]"
-    return text if table.dtype == ir.FLOAT32 else Integer(text, int(table.min()), int(table.max()))
-
-
-def _interpolate(name: str, table: np.ndarray, x: Integer) -> Integer:
-    return Integer(f"qp_interpolate({name}, {x})", int(table.min()) << 7, int(table.max()) << 7)
-
-
-def _spelt(pattern: str) -> Callable[..., str]:
-    return lambda _, *args: pattern.format(*args)
-
-
-_TABLES: dict[str, Callable[..., Value]] = {"lookup": _lookup, "interpolate": _interpolate}
-
-# By the type of the result.
-_INTEGERS: dict[str, Callable[..., Any]] = {
+# Cheaper forms, which gather constants. One that does not apply returns None.
+_SHORTCUTS: dict[str, Callable[..., Integer | None]] = {
     "literal": lambda expr: Integer.constant(expr.detail),
-    "add": _add,
-    "sub": _sub,
+    "add": lambda _, a, b: _if_fits(a + b),
+    "sub": lambda _, a, b: None if b.text else _if_fits(a + b * -1),
     "mul": _mul,
-    "minimum": _extreme("qp_min", min),
-    "maximum": _extreme("qp_max", max),
     "shift_left": _shift_left,
-    "shift_right": _shift_right,
+    "shift_right": lambda _, a, b: None if b.text else a >> b.offset,
     "round_shift": _round_shift,
-    "mul_shift": _mul_shift,
-    "leading_zeros": lambda _, x: Integer(f"qp_leading_zeros({x})", 0, 32),
-    "cast": _cast,
-    "bitcast": lambda _, x: Integer(f"qp_bits({x})"),
+    "cast": lambda _, x: x if isinstance(x, Integer) else None,
     "rescale": _rescale,
 }
-_FLOATS: dict[str, Callable[..., Any]] = {
-    "literal": lambda expr: number(expr.detail),
-    "add": _spelt("({} + {})"),
-    "sub": _spelt("({} - {})"),
-    "mul": _spelt("qp_rounded({} * {})"),
-    "div": _spelt("qp_rounded({} / {})"),  # dividing by a power of two may become a product
-    "minimum": _spelt("qp_min_float({}, {})"),
-    "maximum": _spelt("qp_max_float({}, {})"),
-    "cast": _spelt("(float){}"),
-    "bitcast": _spelt("qp_float({})"),
+
+# The general forms, by the type of the result. The table or the shift follows the arguments.
+_INTEGERS = {
+    "add": "({} + {})",
+    "sub": "({} - {})",
+    "mul": "({} * {})",
+    "minimum": "qp_min({}, {})",
+    "maximum": "qp_max({}, {})",
+    "shift_left": "(int32_t)((uint32_t){} << {})",
+    "shift_right": "({} >> {})",
+    "round_shift": "qp_round_shift({}, {})",
+    "mul_shift": "qp_mul_shift({}, {}, {})",
+    "leading_zeros": "qp_leading_zeros({})",
+    "cast": "qp_round({})",
+    "bitcast": "qp_bits({})",
+    "interpolate": "qp_interpolate({1}, {0})",
+}
+_FLOATS = {
+    "add": "({} + {})",
+    "sub": "({} - {})",
+    "mul": "qp_rounded({} * {})",
+    "div": "qp_rounded({} / {})",  # dividing by a power of two may become a product
+    "minimum": "qp_min_float({}, {})",
+    "maximum": "qp_max_float({}, {})",
+    "cast": "(float){}",
+    "bitcast": "qp_float({})",
 }

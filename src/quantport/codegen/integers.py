@@ -6,6 +6,7 @@ import numpy as np
 
 from quantport import ir
 from quantport.codegen.syntax import number, plus
+from quantport.ir.ranges import Interval
 from quantport.ir.rescale import MULTIPLIER_BITS
 
 LEAST, MOST = ir.limits(ir.INT32)
@@ -29,12 +30,12 @@ class Integer:
         return cls("", 0, 0, int(value))
 
     @property
-    def range(self) -> tuple[int, int]:
-        return self.low + self.offset, self.high + self.offset
+    def range(self) -> Interval:
+        return Interval(self.low + self.offset, self.high + self.offset)
 
     @property
     def fits(self) -> bool:
-        """Whether 32 bits hold it, and every part of it."""
+        """Whether int32 holds the text, the offset and their sum."""
         return all(LEAST <= n <= MOST for n in (self.low, self.high, self.offset, *self.range))
 
     def __str__(self) -> str:
@@ -67,13 +68,8 @@ class Integer:
         return Integer(text, min(max(least, low), high), max(min(most, high), low))
 
 
-def within(text: str, *ends: int) -> Integer:
-    """A value between the least and the greatest of `ends`, which the IR promises to fit int32."""
-    return Integer(text, max(min(ends), LEAST), min(max(ends), MOST))
-
-
 def rescaled(x: Integer, multiplier: int, shift: int, rescale: ir.Rescale) -> Integer:
-    """`rescale` of `x`, with this multiplier and shift. `x` may be 64 bits wide."""
+    """Requantizes `x` by one of the multipliers and shifts of `rescale`. `x` may have 64 bits."""
     bounds, zero_point = (rescale.low, rescale.high), rescale.zero_point
     twos = min(shift, (multiplier & -multiplier).bit_length() - 1) if multiplier else shift
     small_shift = shift - twos
@@ -93,17 +89,17 @@ def widely_rescaled(x: Integer, multiplier: str, shift: str, rescale: ir.Rescale
 
 
 def normalized(multiplier: np.ndarray, shift: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The same factors, by multipliers of full width.
+    """The same factors, with each multiplier shifted left to fill 31 bits.
 
-    A sum that saturates when it is shifted left to suit one of these gives at least 2**28, which
-    any result narrower than int32 clamps just as it would the exact value.
+    An accumulator may then have to be shifted left, and saturate. Its result is still at least
+    2**28, which a type narrower than int32 clamps just as it would the exact value.
     """
     room = MULTIPLIER_BITS - np.frexp(multiplier)[1]
     return multiplier << room, shift + room
 
 
 def _bias(zero_point: int, shift: int) -> int:
-    """What rounds a right shift to the nearest and adds the zero point, if added before it."""
+    """Added before a right shift, this rounds to nearest and adds the zero point."""
     return (zero_point << shift) + (1 << shift >> 1)
 
 
@@ -117,7 +113,7 @@ class CommonShift:
 
     @classmethod
     def of(cls, multiplier: np.ndarray, shift: np.ndarray, zero_point: int) -> "CommonShift | None":
-        """Shifts multipliers left until their shifts agree, if 31 bits can hold them so."""
+        """Shifts multipliers left until their shifts agree, or returns None if they overflow."""
         common = max(int(shift[multiplier != 0].max(initial=0)), 33)
         gaps = np.maximum(common - shift, 0)
         bias = _bias(zero_point, common - 32)

@@ -25,9 +25,9 @@ class Expr:
     detail: Any = None  # what the primitive needs besides its arguments
 
     def __post_init__(self) -> None:
-        accepted = PRIMITIVES[self.kind].accepts
         dtypes = {arg.dtype for arg in self.args}
-        require(len(dtypes) <= 1 and dtypes <= set(accepted), f"{self.kind} rejects {dtypes}")
+        accepted = len(dtypes) <= 1 and dtypes.issubset(PRIMITIVES[self.kind].accepts)
+        require(accepted, "{} rejects {}", self.kind, dtypes)
 
     def _binary(self, kind: str, other: "Expr | float", detail: Any = None) -> "Expr":
         other = other if isinstance(other, Expr) else literal(other, self.dtype)
@@ -72,7 +72,7 @@ class Expr:
         return Expr("leading_zeros", INT32, (self,))
 
     def cast(self, dtype: np.dtype) -> "Expr":
-        """The same number as `dtype`, which must hold it. A float's halves round to even."""
+        """Converts to `dtype`, which must hold the value. Floats round to nearest, ties to even."""
         return self if dtype == self.dtype else Expr("cast", dtype, (self,))
 
     def bitcast(self) -> "Expr":
@@ -80,9 +80,9 @@ class Expr:
         return Expr("bitcast", INT32 if self.dtype == FLOAT32 else FLOAT32, (self,))
 
     def rescale(self, rescale: Rescale, zero_point: int = 0) -> "Expr":
-        """`rescale` of `self - zero_point`."""
+        """Requantizes `self - zero_point`."""
         require(rescale.multiplier.ndim == 0, "an expression rescales by one factor")
-        if zero_point and self.dtype.itemsize > 1:  # the primitive has one for bytes only
+        if zero_point and self.dtype.itemsize > 1:  # only bytes may have a zero point
             return (self.cast(INT32) - zero_point).rescale(rescale)
         return Expr("rescale", rescale.dtype, (self,), (zero_point, rescale))
 
@@ -92,7 +92,7 @@ class Expr:
         return Expr("lookup", table.dtype, (self,), table)
 
     def interpolate(self, table: np.ndarray) -> "Expr":
-        """128 times the line through `table`, whose points lie 128 apart from -32768 on."""
+        """128 times the linear interpolation of `table`, whose points are 128 apart from -32768."""
         require(table.shape == (INTERPOLATION_POINTS,), "a curve has 513 points")
         require(table.dtype == INT16, "a curve is int16")
         require(np.abs(np.diff(table.astype(np.int32))).max() < 2**15, "its slopes fit int16")
@@ -126,7 +126,7 @@ class Expr:
             if expr.kind == "operand":
                 args = [operands[expr.detail]]
             with np.errstate(all="ignore"):
-                values[expr] = _held(expr, PRIMITIVES[expr.kind].meaning(expr, *args))
+                values[expr] = _checked(expr, PRIMITIVES[expr.kind].meaning(expr, *args))
         return values[self].astype(self.dtype)
 
 
@@ -139,13 +139,13 @@ def literal(value: float, dtype: np.dtype) -> Expr:
     return Expr("literal", dtype, detail=dtype.type(value).item())
 
 
-def _held(expr: Expr, value: np.ndarray) -> np.ndarray:
+def _checked(expr: Expr, value: np.ndarray) -> np.ndarray:
     """Integers are computed in 64 bits, so that an overflow, undefined in C, is seen here."""
     if expr.dtype == FLOAT32:
         return np.asarray(value, FLOAT32)
     low, high = limits(expr.dtype)
     value = np.asarray(value)
-    require(low <= value.min() and value.max() <= high, f"{expr.kind} overflows {expr.dtype}")
+    require(low <= value.min() and value.max() <= high, "{} overflows {}", expr.kind, expr.dtype)
     return value.astype(np.int64)
 
 

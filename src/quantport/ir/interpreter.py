@@ -18,7 +18,7 @@ class Values(dict[Tensor, np.ndarray]):
 
     def bind(self, tensors: Sequence[Tensor], arrays: Sequence[np.ndarray]) -> None:
         for tensor, array in zip(tensors, arrays, strict=True):
-            require((array.shape, array.dtype) == tensor.type, f"a value is not {tensor.type}")
+            require((array.shape, array.dtype) == tensor.type, "a value is not {}", tensor.type)
             self[tensor] = array
 
 

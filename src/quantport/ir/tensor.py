@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -16,11 +17,13 @@ class InvalidGraph(Exception):
     """The IR breaks one of its own rules: a fault in quantport, not in the model."""
 
 
-def require(holds: object, rule: str) -> None:
+def require(holds: object, rule: str, *details: object) -> None:
+    """`details` fill the rule's braces only on failure, since NumPy is slow to print a type."""
     if not holds:
-        raise InvalidGraph(rule)
+        raise InvalidGraph(rule.format(*details))
 
 
+@cache
 def limits(dtype: np.dtype) -> tuple[int, int]:
     info = np.iinfo(dtype)
     return int(info.min), int(info.max)

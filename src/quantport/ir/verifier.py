@@ -17,14 +17,14 @@ def verify(graph: Graph) -> None:
     def read(tensors: Iterable[Tensor]) -> None:
         for x in tensors:
             require(x in written or x.data is not None, "a tensor is written before it is read")
-            require(x.dtype in DTYPES and x.size > 0, f"no tensor is {x.type}")
+            require(x.dtype in DTYPES and x.size > 0, "no tensor is {}", x.type)
 
     write(graph.sources)
     for node in graph.nodes:
         try:
             read(node.inputs)
             results = node.op.result_types(node.inputs)
-            require(results == [x.type for x in node.outputs], f"the results are {results}")
+            require(results == [x.type for x in node.outputs], "the results are {}", results)
             write(node.outputs)
         except InvalidGraph as error:
             raise InvalidGraph(f"{type(node.op).__name__} of {node.layer!r}: {error}") from None

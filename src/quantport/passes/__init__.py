@@ -1,17 +1,22 @@
-"""IR to IR. Every pass keeps each output the same, bit for bit."""
+"""IR to IR. Every pass needs a valid graph, and keeps each output the same, bit for bit.
+
+A pass leaves the nodes that it replaces in the graph, for `remove_dead_nodes` to drop.
+"""
 
 from quantport import ir
 from quantport.passes.fusion import fold_padding, fold_transposes, fuse_elementwise
 from quantport.passes.layout import choose_layouts
-from quantport.passes.loops import optimize_loops
+from quantport.passes.loops import move_into_loops, trim_loops
 from quantport.passes.rewriting import remove_dead_nodes
 
 PASSES = (fold_padding, choose_layouts, fold_transposes, fuse_elementwise)
 
 
 def optimize(graph: ir.Graph) -> ir.Graph:
-    graph = optimize_loops(graph, optimize)
+    """Runs every pass, on the graph and on its loops' bodies, and leaves no dead nodes."""
+    graph = remove_dead_nodes(move_into_loops(remove_dead_nodes(graph)))
+    graph = trim_loops(graph, optimize)
     for run in PASSES:
-        graph = remove_dead_nodes(run(remove_dead_nodes(graph)))
+        graph = remove_dead_nodes(run(graph))
         ir.verify(graph)
     return graph

@@ -9,15 +9,20 @@ from quantport import ir
 from quantport.passes.rewriting import Context, rewrite
 
 LARGEST_BODY = 64  # primitives; a longer chain gains little by sharing one loop
+MOST_RESHAPES = 16  # that a map moves across; with no limit, a long chain takes quadratic time
 
 
 @rewrite
 def fold_padding(node: ir.Node, context: Context) -> ir.Node | None:
-    """conv(pad(x, zero_point)) = conv(x) with a wider padding, and so for pools."""
+    """conv(pad(x, zero_point)) = conv(x) with a wider padding, and likewise for pools.
+
+    Needs to run before `choose_layouts`, which removes the transposes that it adds. Ensures that
+    no window reads a `Pad` of its rows and columns with the value that its own padding has.
+    """
     op, x = node.op, node.inputs[0]
     if not isinstance(op, ir.Conv | ir.Pool):
         return None
-    # Follows the long axes of the NHWC input back through whatever only relabels them.
+    # Traces each NHWC axis longer than 1 back through transposes, squeezes and unsqueezes.
     axes = {axis: axis for axis in _long_axes(x)}
     while (source := context.producers.get(x)) and not isinstance(source.op, ir.Pad):
         if isinstance(source.op, ir.Transpose):
@@ -38,8 +43,7 @@ def fold_padding(node: ir.Node, context: Context) -> ir.Node | None:
 
     order = (*axes.values(), *(axis for axis in range(x.rank) if axis not in axes.values()))
     shape = tuple((node.inputs[0].shape - added.sum(axis=1)).tolist())
-    unpadded = context.add(ir.Transpose(order), source.inputs[0], node.layer)
-    unpadded = context.add(ir.Reshape(shape), unpadded, node.layer)
+    unpadded = context.add(ir.Reshape(shape), context.transpose(source.inputs[0], order))
     rows, columns = map(tuple, (added[1:3] + op.window.padding).tolist())
     window = replace(op.window, padding=(rows, columns))
     return replace(node, op=replace(op, window=window), inputs=(unpadded,))
@@ -49,14 +53,16 @@ def fold_padding(node: ir.Node, context: Context) -> ir.Node | None:
 def fold_transposes(node: ir.Node, context: Context) -> ir.Node | None:
     """linear(shuffle(x), W) = linear(x, unshuffle(W)), and likewise for a shuffled result.
 
-    That is what a flatten between channels-last images and a linear layer comes to.
+    A flatten between a channels-last image and a linear layer is such a shuffle. Needs no dead
+    nodes, and the transposes that `choose_layouts` leaves. Ensures that a transpose which only
+    reorders the features of one int8 linear layer becomes part of its weights.
     """
     source = _before_reshape(node.inputs[0], context)
     if source is None:
         return None
     if _is_linear(node.op):
         if (shuffle := _row_shuffle(source, node.inputs[0])) is not None:
-            x = context.add(ir.Reshape(node.inputs[0].shape), source.inputs[0], node.layer)
+            x = context.add(ir.Reshape(node.inputs[0].shape), source.inputs[0])
             op = replace(node.op, weight=node.op.weight[..., np.argsort(shuffle)])
             return replace(node, op=op, inputs=(x,))
     elif _is_linear(source.op):
@@ -68,26 +74,31 @@ def fold_transposes(node: ir.Node, context: Context) -> ir.Node | None:
                 shift=op.rescale.shift[shuffle],
             )
             op = replace(op, weight=op.weight[shuffle], bias=op.bias[shuffle], rescale=rescale)
-            rows = context.add(op, source.inputs[0], source.layer)
+            context.layer = source.layer
+            rows = context.add(op, source.inputs[0])
             return replace(node, op=ir.Reshape(node.output.shape), inputs=(rows,))
     return None
 
 
 @rewrite
 def fuse_elementwise(node: ir.Node, context: Context) -> ir.Node | None:
-    """clamp(conv(x)) = conv(x) with a narrower rescale; map(f, map(g, x)) = map(f after g, x)."""
+    """clamp(conv(x)) = conv(x) with a narrower rescale; map(f, map(g, x)) = map(f after g, x).
+
+    Needs no dead nodes, which would count as readers. Ensures that nothing is computed twice: a
+    map merges only with a node that nothing else reads, and whose result it does not broadcast.
+    """
     if not isinstance(node.op, ir.Map):
         return None
+    room = LARGEST_BODY - len(node.op.body.walk())
     for x in node.inputs:
         source = context.sole_producer(x)
         if source is None or x.shape != node.output.shape:
             continue
         op = source.op
-        if isinstance(op, ir.Reshape) and len(node.inputs) == 1:  # to meet what lies before it
-            return replace(
-                node, op=op, inputs=(context.add(node.op, source.inputs[0], node.layer),)
-            )
-        if isinstance(op, ir.Map) and len(op.body.walk() + node.op.body.walk()) <= LARGEST_BODY:
+        if len(node.inputs) == 1 and 0 < _reshapes_before(x, context) <= MOST_RESHAPES:
+            # The map moves ahead of the reshape, where it may merge with another node.
+            return replace(node, op=op, inputs=(context.add(node.op, source.inputs[0]),))
+        if isinstance(op, ir.Map) and len(op.body.walk()) <= room:
             inputs = tuple(dict.fromkeys(y for y in source.inputs + node.inputs if y is not x))
             reads = {y: ir.operand(index, y.dtype) for index, y in enumerate(inputs)}
             reads[x] = op.body.substitute([reads[y] for y in source.inputs])
@@ -115,11 +126,9 @@ def _squeezed(x: ir.Tensor) -> list[int]:
 
 def _is_linear(op: ir.Op) -> TypeGuard[ir.Conv]:
     """Floats are left out, since their sums depend on the order."""
-    return isinstance(op, ir.Conv) and (op.window, op.groups, op.weight.dtype) == (
-        ir.Window(),
-        1,
-        ir.INT8,
-    )
+    if not isinstance(op, ir.Conv):
+        return False
+    return (op.window, op.groups, op.weight.dtype) == (ir.Window(), 1, ir.INT8)
 
 
 def _before_reshape(x: ir.Tensor, context: Context) -> ir.Node | None:
@@ -129,15 +138,20 @@ def _before_reshape(x: ir.Tensor, context: Context) -> ir.Node | None:
     return source
 
 
+def _reshapes_before(x: ir.Tensor, context: Context) -> int:
+    count = 0
+    while (source := context.sole_producer(x)) and isinstance(source.op, ir.Reshape):
+        x, count = source.inputs[0], count + 1
+    return count
+
+
 def _row_shuffle(node: ir.Node, rows: ir.Tensor) -> np.ndarray | None:
-    """If the node is a transpose that reorders each row of `rows` alike: where each comes from."""
+    """The permutation that a transpose applies to every row of `rows`, if there is just one."""
     if not isinstance(node.op, ir.Transpose):
         return None
     width = rows.shape[-1]
-    origins = node.op.evaluate(np.arange(rows.size).reshape(node.inputs[0].shape)).reshape(
-        -1, width
-    )
-    shuffles = origins - np.arange(0, rows.size, width)[:, None]
+    origins = node.op.evaluate(np.arange(rows.size).reshape(node.inputs[0].shape))
+    shuffles = origins.reshape(-1, width) - np.arange(0, rows.size, width)[:, None]
     return shuffles[0] if (shuffles == shuffles[0]).all() else None
 
 

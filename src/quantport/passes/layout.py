@@ -16,19 +16,21 @@ Order = tuple[int, ...]
 T = TypeVar("T")
 
 
-class View(NamedTuple):
+class Storage(NamedTuple):
     """`stored` is the logical tensor transposed by `order`."""
 
     stored: ir.Tensor
     order: Order
 
     def is_stored_as(self, order: Order) -> bool:
-        """Axes of one element may stand anywhere."""
+        """Whether `order` gives the same bytes. Axes of size 1 make no difference."""
         long = [axis for axis, size in zip(self.order, self.stored.shape, strict=True) if size > 1]
         return long == [axis for axis in order if axis in long]
 
 
 def choose_layouts(graph: ir.Graph) -> ir.Graph:
+    """Needs no dead nodes. Ensures that ports, states and the operators with a fixed layout keep
+    their order, that constants are stored as they are read, and that no move is made twice."""
     layout = _Layout(replace(graph, nodes=[]))
     for node in graph.nodes:
         layout.place(node)
@@ -37,16 +39,15 @@ def choose_layouts(graph: ir.Graph) -> ir.Graph:
     return layout.graph
 
 
-class _Layout:
+class _Layout(ir.Builder):
     def __init__(self, graph: ir.Graph) -> None:
-        self.graph = graph
-        self.views: dict[ir.Tensor, View] = {}
+        super().__init__(graph)
+        self.storages: dict[ir.Tensor, Storage] = {}
         self.moves: dict[tuple[ir.Op, ir.Tensor], ir.Tensor] = {}
-        self.producers: dict[ir.Tensor, ir.Node] = {}
-        self.layer = ""
+        self.unreshaped: dict[ir.Tensor, ir.Tensor] = {}  # the input of each reshape
 
-    def view(self, x: ir.Tensor) -> View:
-        return self.views.get(x) or View(x, tuple(range(x.rank)))
+    def storage(self, x: ir.Tensor) -> Storage:
+        return self.storages.get(x) or Storage(x, tuple(range(x.rank)))
 
     def logical(self, x: ir.Tensor) -> ir.Tensor:
         return self.arranged(x, tuple(range(x.rank)))
@@ -55,18 +56,17 @@ class _Layout:
         self.layer = node.layer
         op, first = node.op, node.inputs[0]
         if isinstance(op, ir.Transpose):
-            stored, order = self.view(first)
-            self.views[node.output] = View(stored, tuple(map(op.order.index, order)))
+            stored, order = self.storage(first)
+            self.storages[node.output] = Storage(stored, tuple(map(op.order.index, order)))
         elif isinstance(op, ir.Reshape):
-            self.views[node.output] = self.reshaped(first, op.shape)
+            self.storages[node.output] = self.reshaped(first, op.shape)
         elif isinstance(op, ir.Map | ir.Reduce | ir.Pad | ir.Slice | ir.Concat | ir.Gather):
             # A gather's indices are a vector, whatever the order of its data.
             data = node.inputs[:1] if isinstance(op, ir.Gather) else node.inputs
             order = self.cheapest_order(op, data)
             inputs = [self.arranged(x, order) for x in data]
             inputs += map(self.logical, node.inputs[len(data) :])
-            result = self.graph.add(_permuted(op, order), *inputs, layer=node.layer).output
-            self.views[node.output] = View(result, order)
+            self.storages[node.output] = Storage(self.add(_permuted(op, order), *inputs), order)
         else:
             self.graph.nodes.append(replace(node, inputs=tuple(map(self.logical, node.inputs))))
 
@@ -74,47 +74,44 @@ class _Layout:
         if isinstance(op, ir.Reduce) and op.body.dtype == ir.FLOAT32 and len(op.axes) > 1:
             return tuple(range(inputs[0].rank))  # a float sum depends on its order
         variables = sorted((x for x in inputs if x.data is None), key=lambda x: -x.size) or inputs
-        views = [self.view(x) for x in variables]
+        found = [self.storage(x) for x in variables]
 
         def bytes_moved(order: Order) -> int:
-            pending = (view for view in views if not view.is_stored_as(order))
-            return sum(
-                v.stored.nbytes
-                for v in pending
-                if (_transpose(v, order), v.stored) not in self.moves
-            )
+            moves = [(_transpose(s, order), s.stored) for s in found if not s.is_stored_as(order)]
+            return sum(x.nbytes for op, x in moves if (op, x) not in self.moves)
 
-        return min((view.order for view in views), key=bytes_moved)
+        return min((storage.order for storage in found), key=bytes_moved)
 
     def arranged(self, x: ir.Tensor, order: Order) -> ir.Tensor:
         """`x` stored in `order`."""
-        view = self.view(x)
-        if view.is_stored_as(order):
-            return self.reshape(view.stored, _pick(x.shape, order))
-        return self.move(_transpose(view, order), view.stored)
+        storage = self.storage(x)
+        if storage.is_stored_as(order):
+            return self.reshape(storage.stored, _pick(x.shape, order))
+        return self.add(_transpose(storage, order), storage.stored)
 
-    def reshaped(self, x: ir.Tensor, shape: ir.Shape) -> View:
+    def reshaped(self, x: ir.Tensor, shape: ir.Shape) -> Storage:
         """Keeps the stored order, unless the new shape merges axes that it keeps apart."""
-        stored, order = self.view(x)
+        stored, order = self.storage(x)
         model = np.empty(stored.shape, np.int8).transpose(np.argsort(order))
         try:
             strides = np.reshape(model, shape, copy=False).strides
         except ValueError:
-            return View(self.reshape(self.logical(x), shape), tuple(range(len(shape))))
+            return Storage(self.reshape(self.logical(x), shape), tuple(range(len(shape))))
         order = tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
-        return View(self.reshape(stored, _pick(shape, order)), order)
+        return Storage(self.reshape(stored, _pick(shape, order)), order)
 
-    def reshape(self, x: ir.Tensor, shape: ir.Shape) -> ir.Tensor:
-        if (producer := self.producers.get(x)) and isinstance(producer.op, ir.Reshape):
-            x = producer.inputs[0]
-        return x if x.shape == shape else self.move(ir.Reshape(shape), x)
+    def reshape(self, x: ir.Tensor, shape: Sequence[int]) -> ir.Tensor:
+        return super().reshape(self.unreshaped.get(x, x), shape)
 
-    def move(self, op: ir.Op, x: ir.Tensor) -> ir.Tensor:
-        if x.data is not None:
-            return ir.Tensor.constant(op.results([x.data])[0])
+    def emit(self, op: ir.Op, *inputs: ir.Tensor) -> ir.Tensor:
+        """Reuses an equal reshape or transpose."""
+        if not isinstance(op, ir.Reshape | ir.Transpose):
+            return super().emit(op, *inputs)
+        (x,) = inputs
         if (op, x) not in self.moves:
-            node = self.graph.add(op, x, layer=self.layer)
-            self.moves[op, x], self.producers[node.output] = node.output, node
+            self.moves[op, x] = super().emit(op, x)
+            if isinstance(op, ir.Reshape):
+                self.unreshaped[self.moves[op, x]] = x
         return self.moves[op, x]
 
 
@@ -122,8 +119,8 @@ def _pick(values: Sequence[T], order: Order) -> tuple[T, ...]:
     return tuple(values[axis] for axis in order)
 
 
-def _transpose(view: View, order: Order) -> ir.Transpose:
-    return ir.Transpose(tuple(map(view.order.index, order)))
+def _transpose(storage: Storage, order: Order) -> ir.Transpose:
+    return ir.Transpose(tuple(map(storage.order.index, order)))
 
 
 def _permuted(op: ir.Op, order: Order) -> ir.Op:

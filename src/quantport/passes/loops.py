@@ -6,80 +6,79 @@ from dataclasses import replace
 import numpy as np
 
 from quantport import ir
-from quantport.passes.rewriting import Pass, remove_dead_nodes
+from quantport.passes.rewriting import Pass
+
+Readers = dict[ir.Tensor, list[ir.Node]]
 
 
-def optimize_loops(graph: ir.Graph, optimize_body: Pass) -> ir.Graph:
-    graph = remove_dead_nodes(graph)
+def move_into_loops(graph: ir.Graph) -> ir.Graph:
+    """map(f, scan(step)) = scan(f after step), and scan(step)[-1] is a value that the loop carries.
+
+    Needs no dead nodes. Ensures that a stacked result is read neither by a map of it alone, nor
+    only to pick the last step. `trim_loops` then drops the results that are left unread.
+    """
+    readers = graph.readers()
+    replaced: dict[ir.Node, list[ir.Node]] = {}
     for node in graph.nodes:
         if isinstance(node.op, ir.Scan):
-            loop = _Loop(graph, node, node.op)
-            loop.absorb_maps()
-            loop.carry_last_rows()
-            graph = loop.finish(optimize_body)
-    return graph
+            replaced |= _absorb_readers(node, node.op, readers)
+    return replace(graph, nodes=[new for node in graph.nodes for new in replaced.get(node, [node])])
 
 
-class _Loop:
-    """A scan's results, as the graph's tensor and the body's tensor that fills it."""
+def trim_loops(graph: ir.Graph, optimize_body: Pass) -> ir.Graph:
+    """Needs no dead nodes. Ensures that loops stack only what is read, and optimizes each body."""
+    read = {*graph.sinks, *graph.readers()}
 
-    def __init__(self, graph: ir.Graph, node: ir.Node, op: ir.Scan) -> None:
-        self.graph, self.node, self.op = graph, node, op
-        self.readers = graph.readers()
-        self.body = replace(op.body, nodes=list(op.body.nodes))
-        results = list(zip(node.outputs, op.body.sinks, strict=True))
-        self.carried, self.rows = dict(results[: op.carried]), dict(results[op.carried :])
-        self.replaced: dict[ir.Node, list[ir.Node]] = {}
-
-    def absorb_maps(self) -> None:
-        """map(f, scan(step)) = scan(f after step)."""
-        for sequence, row in list(self.rows.items()):
-            for reader in self.readers[sequence]:
-                if isinstance(reader.op, ir.Map) and reader.inputs == (sequence,):
-                    inner = self.body.add(reader.op, row, layer=reader.layer)
-                    self.rows[reader.output], self.replaced[reader] = inner.output, []
-
-    def carry_last_rows(self) -> None:
-        """scan(step)[-1] is a value that the loop carries."""
-        for sequence, row in self.rows.items():
-            origins = np.arange(sequence.size).reshape(sequence.shape)
-            for reader in self._selections(
-                sequence, origins, origins[0 if self.op.reverse else -1]
-            ):
-                last = ir.Tensor(*row.type)
-                self.carried[last] = row
-                reshape = ir.Reshape(reader.output.shape)
-                self.replaced[reader] = [replace(reader, op=reshape, inputs=(last,))]
-
-    def finish(self, optimize_body: Pass) -> ir.Graph:
-        """The graph with the new loop, which leaves out the rows that nothing reads."""
-        nodes = [new for node in self.graph.nodes for new in self.replaced.get(node, [node])]
-        others = remove_dead_nodes(replace(self.graph, nodes=nodes))
-        read = {*others.sinks, *others.readers()}
-        results = self.carried | {x: row for x, row in self.rows.items() if x in read}
-
-        count = self.op.carried
-        added = list(self.carried)[count:]
-        starts = [ir.Tensor.constant(np.zeros(*x.type)) for x in added]
-        ports = self.body.inputs
-        inputs = ports[:count] + [ir.Port(ir.Tensor(*x.type)) for x in added] + ports[count:]
-        body = replace(self.body, inputs=inputs, outputs=list(map(ir.Port, results.values())))
-        loop = ir.Node(
-            replace(self.op, body=optimize_body(body), carried=len(self.carried)),
-            (*self.node.inputs[:count], *starts, *self.node.inputs[count:]),
-            tuple(results),
-            self.node.layer,
+    def trimmed(node: ir.Node) -> ir.Node:
+        if not isinstance(op := node.op, ir.Scan):
+            return node
+        kept = [i for i, x in enumerate(node.outputs) if i < op.carried or x in read]
+        body = optimize_body(replace(op.body, outputs=[op.body.outputs[i] for i in kept]))
+        return replace(
+            node, op=replace(op, body=body), outputs=tuple(node.outputs[i] for i in kept)
         )
-        return replace(self.graph, nodes=[loop if node is self.node else node for node in nodes])
 
-    def _selections(
-        self, x: ir.Tensor, origins: np.ndarray, wanted: np.ndarray
-    ) -> Iterator[ir.Node]:
-        """The nodes that end up with the `wanted` elements of `x`, by only moving them."""
-        for reader in self.readers[x]:
-            if isinstance(reader.op, ir.Reshape | ir.Transpose | ir.Slice):
-                picked = reader.op.evaluate(origins)
-                if np.array_equal(picked.ravel(), wanted.ravel()):
-                    yield reader
-                else:
-                    yield from self._selections(reader.output, picked, wanted)
+    return replace(graph, nodes=list(map(trimmed, graph.nodes)))
+
+
+def _absorb_readers(loop: ir.Node, op: ir.Scan, readers: Readers) -> dict[ir.Node, list[ir.Node]]:
+    """What replaces the loop, and each reader whose work it takes over."""
+    replaced: dict[ir.Node, list[ir.Node]] = {}
+    body, count = replace(op.body, nodes=list(op.body.nodes)), op.carried
+    results = list(zip(loop.outputs, body.sinks, strict=True))
+    # Each maps a result of the loop to the tensor of the body that fills it.
+    carried, stacked = dict(results[:count]), dict(results[count:])
+
+    for sequence, row in results[count:]:
+        for reader in readers[sequence]:
+            if isinstance(reader.op, ir.Map) and reader.inputs == (sequence,):
+                stacked[reader.output] = ir.Builder(body, reader.layer).add(reader.op, row)
+                replaced[reader] = []
+    for sequence, row in stacked.items():
+        origins = np.arange(sequence.size).reshape(sequence.shape)
+        for reader in _selections(readers, sequence, origins, origins[0 if op.reverse else -1]):
+            last = ir.Tensor(*row.type)
+            carried[last] = row
+            replaced[reader] = [replace(reader, op=ir.Reshape(reader.output.shape), inputs=(last,))]
+
+    added, outputs = list(carried)[count:], carried | stacked
+    ports = [ir.Port(ir.Tensor(*x.type)) for x in added]
+    body.inputs = [*body.inputs[:count], *ports, *body.inputs[count:]]
+    body.outputs = list(map(ir.Port, outputs.values()))
+    starts = [ir.Tensor.constant(np.zeros(*x.type)) for x in added]
+    inputs = (*loop.inputs[:count], *starts, *loop.inputs[count:])
+    scan = replace(op, body=body, carried=len(carried))
+    return replaced | {loop: [ir.Node(scan, inputs, tuple(outputs), loop.layer)]}
+
+
+def _selections(
+    readers: Readers, x: ir.Tensor, origins: np.ndarray, wanted: np.ndarray
+) -> Iterator[ir.Node]:
+    """The nodes that end up with the `wanted` elements of `x`, by only moving them."""
+    for reader in readers[x]:
+        if isinstance(reader.op, ir.Reshape | ir.Transpose | ir.Slice):
+            picked = reader.op.evaluate(origins)
+            if np.array_equal(picked.ravel(), wanted.ravel()):
+                yield reader
+            else:
+                yield from _selections(readers, reader.output, picked, wanted)

@@ -11,12 +11,12 @@ Pass = Callable[[ir.Graph], ir.Graph]
 Rule = Callable[[ir.Node, "Context"], ir.Node | None]
 
 
-class Context:
-    """The rewritten graph, up to the node in hand."""
+class Context(ir.Builder):
+    """The rewritten graph, up to the current node. The rule applies to what it adds, too."""
 
     def __init__(self, graph: ir.Graph, rule: Rule) -> None:
+        super().__init__(replace(graph, nodes=[]))
         self.rule = rule
-        self.graph = replace(graph, nodes=[])
         self.producers: dict[ir.Tensor, ir.Node] = {}
         self.reads = Counter([*graph.sinks, *(x for node in graph.nodes for x in node.inputs)])
 
@@ -24,14 +24,15 @@ class Context:
         """The node that writes `x`, if only one node reads it."""
         return self.producers.get(x) if self.reads[x] <= 1 else None
 
-    def add(self, op: ir.Op, x: ir.Tensor, layer: str) -> ir.Tensor:
-        result = ir.Tensor(*op.result_types([x])[0])
-        self.append(ir.Node(op, (x,), (result,), layer))
+    def emit(self, op: ir.Op, *inputs: ir.Tensor) -> ir.Tensor:
+        result = super().emit(op, *inputs)
+        self.append(self.graph.nodes.pop())
         return result
 
     def append(self, node: ir.Node) -> None:
+        self.layer = node.layer
         while better := self.rule(node, self):
-            node = better
+            node, self.layer = better, better.layer
         self.graph.nodes.append(node)
         self.producers.update(dict.fromkeys(node.outputs, node))
 
@@ -50,6 +51,7 @@ def rewrite(rule: Rule) -> Pass:
 
 
 def remove_dead_nodes(graph: ir.Graph) -> ir.Graph:
+    """Needs nothing. Ensures that each node contributes to an output or to a state."""
     needed, nodes = set(graph.sinks), []
     for node in reversed(graph.nodes):
         if not needed.isdisjoint(node.outputs):

@@ -6,7 +6,7 @@ float32, rounded after each product and each addition, in the order that `evalua
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Literal
 
 import numpy as np
@@ -45,7 +45,7 @@ def _magnitude(dtype: np.dtype, zero_point: int) -> int:
 
 
 def _check_activation(x: Tensor, rank: int, zero_point: int) -> None:
-    require(x.rank == rank and x.dtype in (INT8, INT16, FLOAT32), f"bad input type {x.type}")
+    require(x.rank == rank and x.dtype in (INT8, INT16, FLOAT32), "bad input type {}", x.type)
     require(-128 <= zero_point <= 127, "a zero point is an int8")
     require(x.dtype == INT8 or zero_point == 0, "only int8 has a zero point")
 
@@ -83,10 +83,13 @@ class Conv(SingleOp):
     zero_point: int = 0
     rescale: Rescale | None = None
 
+    @cached_property
+    def _weight_sums(self) -> np.ndarray:
+        return np.abs(self.weight, dtype=np.int16).sum(axis=(1, 2, 3), dtype=np.int64)
+
     def channel_bounds(self, dtype: np.dtype) -> np.ndarray:
-        """No partial sum of a channel, in any order, is larger, whatever the input."""
-        weights = np.abs(self.weight.astype(np.int16)).sum(axis=(1, 2, 3), dtype=np.int64)
-        return weights * _magnitude(dtype, self.zero_point) + np.abs(self.bias)
+        """A bound on each channel's accumulator, for any input and any order of summing."""
+        return self._weight_sums * _magnitude(dtype, self.zero_point) + np.abs(self.bias)
 
     def bound(self, dtype: np.dtype) -> int:
         return int(self.channel_bounds(dtype).max())

@@ -45,7 +45,7 @@ class Pad(SingleOp):
     value: float
 
     def infer(self, x: Tensor) -> Type:
-        require(len(self.padding) == x.rank and np.min(self.padding) >= 0, "bad padding")
+        require(len(self.padding) == x.rank and min(map(min, self.padding)) >= 0, "bad padding")
         return Type(tuple(n + sum(p) for n, p in zip(x.shape, self.padding, strict=True)), x.dtype)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
@@ -61,7 +61,7 @@ class Slice(SingleOp):
     def infer(self, x: Tensor) -> Type:
         require(len(self.ranges) == x.rank, "each axis has a range")
         for kept, size in zip(self.ranges, x.shape, strict=True):
-            require(kept and kept.step > 0 and kept[0] >= 0 and kept[-1] < size, f"bad {kept}")
+            require(kept and kept.step > 0 and kept[0] >= 0 and kept[-1] < size, "bad {}", kept)
         return Type(tuple(map(len, self.ranges)), x.dtype)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:

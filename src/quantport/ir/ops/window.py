@@ -27,7 +27,7 @@ class Window:
 
     def output_size(self, height: int, width: int) -> Pair:
         require(min(*self.kernel, *self.stride, *self.dilation) >= 1, "a window's steps are >= 1")
-        require(np.min(self.padding) >= 0, "padding is not negative")
+        require(min(map(min, self.padding)) >= 0, "padding is not negative")
         axes = zip((height, width), self.padding, self.span, self.stride, strict=True)
         rows, columns = ((size + sum(pad) - span) // step + 1 for size, pad, span, step in axes)
         require(rows > 0 and columns > 0, "the window fits the padded input")

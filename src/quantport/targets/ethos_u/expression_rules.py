@@ -6,9 +6,9 @@ from fractions import Fraction
 import numpy as np
 
 from quantport import ir
+from quantport.ir.ranges import Ranges
 from quantport.targets.tosa.expression_rules import LEGALIZATIONS, SIMPLIFICATIONS
 from quantport.targets.tosa.rescaling import unit
-from quantport.targets.tosa.rewriter import Ranges
 
 # An Ethos-U55 adds with one free factor, if the other operand's is exactly this.
 FIXED_FACTOR = {ir.INT8: 2**19, ir.INT16: 2**14}
@@ -118,7 +118,7 @@ def shift_by_rounding(expr: ir.Expr, ranges: Ranges) -> ir.Expr | None:
         half = ir.literal(1 << amount.detail >> 1, ir.INT32)
     else:
         half = amount.minimum(1) << (amount - 1).maximum(0)
-    if ranges[x][0] - ranges[half][1] >= -(2**31):
+    if ranges.exact(x - half).low >= -(2**31):
         return (x - half).round_shift(amount)
     # That would overflow, so mirror the negative numbers: x >> n = -1 - ((-1 - x) >> n).
     above, mirrored = x.maximum(0), -1 - x.minimum(0)

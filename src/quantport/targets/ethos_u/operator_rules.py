@@ -13,21 +13,21 @@ from quantport.targets.tosa.operator_rules import (
     argmax_by_maximum,
     pooled,
 )
-from quantport.targets.tosa.rewriter import OperatorRules, Rewriter, result_shape
+from quantport.targets.tosa.rewriter import Legalizer, OperatorRules, result_shape
 
 LARGEST_ONE_HOT = 4096  # rows; picking one by convolution reads them all
 TALLEST_KERNEL = 64  # of a convolution on an Ethos-U55
 USE_U85 = "Compile for an Ethos-U85"
 
 
-def refuse_floats(r: Rewriter, op: ir.Op, *inputs: ir.Tensor) -> None:
+def refuse_floats(r: Legalizer, op: ir.Op, *inputs: ir.Tensor) -> None:
     types = [x.dtype for x in inputs] + [y.dtype for y in op.result_types(inputs)]
     types += [expr.dtype for expr in op.body.walk()] if isinstance(op, ir.Map) else []
     if ir.FLOAT32 in types:
         raise r.refusal("it computes in float, which no Ethos-U does", QUANTIZE)
 
 
-def global_sum(r: Rewriter, op: ir.Pool, x: ir.Tensor, *, tallest: int) -> ir.Tensor | None:
+def global_sum(r: Legalizer, op: ir.Pool, x: ir.Tensor, *, tallest: int) -> ir.Tensor | None:
     """A single output pixel leaves most of the NPU idle. Each eight channels become a pixel of
     their own, and a plain convolution sums the columns of that image several times as fast."""
     batch, height, width, channels = x.shape
@@ -45,10 +45,10 @@ def global_sum(r: Rewriter, op: ir.Pool, x: ir.Tensor, *, tallest: int) -> ir.Te
     if rows == pixels:
         return r.reshape(pooled(r, conv, image, rescale), (batch, 1, 1, channels))
     parts = r.reshape(r.add(conv, image), (batch, 1, pixels // rows, channels))
-    return r.add(ir.Reduce("sum", (2,), ir.operand(0, ir.INT32), rescale), parts)
+    return r.reduce("sum", [2], lambda part: part, parts, rescale=rescale)
 
 
-def fixed_gather(r: Rewriter, op: ir.Gather, x: ir.Tensor, indices: ir.Tensor) -> ir.Tensor | None:
+def fixed_gather(r: Legalizer, op: ir.Gather, x: ir.Tensor, indices: ir.Tensor) -> ir.Tensor | None:
     """Known indices are copies: of runs with one step, or of the whole tensor side by side."""
     if indices.data is None:
         return None
@@ -62,7 +62,7 @@ def fixed_gather(r: Rewriter, op: ir.Gather, x: ir.Tensor, indices: ir.Tensor) -
     return r.concat(parts, op.axis)
 
 
-def one_hot_gather(r: Rewriter, op: ir.Gather, table: ir.Tensor, indices: ir.Tensor) -> ir.Tensor:
+def one_hot_gather(r: Legalizer, op: ir.Gather, table: ir.Tensor, indices: ir.Tensor) -> ir.Tensor:
     """Looking up a constant table is multiplying it by rows with a single one."""
     rows = table.shape[op.axis]
     if table.data is None or table.dtype not in (ir.INT8, ir.INT16) or rows > LARGEST_ONE_HOT:
@@ -91,20 +91,18 @@ def one_hot_gather(r: Rewriter, op: ir.Gather, table: ir.Tensor, indices: ir.Ten
         picked = r.map(lambda high, low: (high * 256 + low + 128).cast(ir.INT16), *halves)
     outer = int(np.prod(table.shape[: op.axis]))
     if outer > 1:
-        picked = r.add(
-            ir.Transpose((1, 0, 2)),
-            r.reshape(picked, (indices.size, outer, picked.shape[3] // outer)),
-        )
+        picked = r.reshape(picked, (indices.size, outer, picked.shape[3] // outer))
+        picked = r.transpose(picked, (1, 0, 2))
     return r.reshape(picked, result_shape(op, table, indices))
 
 
-def refuse_wide_matmul(r: Rewriter, op: ir.MatMul, a: ir.Tensor, _: ir.Tensor) -> None:
+def refuse_wide_matmul(r: Legalizer, op: ir.MatMul, a: ir.Tensor, _: ir.Tensor) -> None:
     if a.dtype == ir.INT16:
         cause = "it multiplies two 16-bit activations as matrices, which this NPU cannot"
         raise r.refusal(cause, f"{USE_U85}, or quantize the layer to 8 bits")
 
 
-def refuse_large_window(r: Rewriter, op: ir.Op, x: ir.Tensor, *_: ir.Tensor) -> None:
+def refuse_large_window(r: Legalizer, op: ir.Op, x: ir.Tensor, *_: ir.Tensor) -> None:
     """The limits that Vela documents for an Ethos-U55, but does not enforce."""
     if not isinstance(op, ir.Conv | ir.Pool):
         return
@@ -124,11 +122,11 @@ def refuse_large_window(r: Rewriter, op: ir.Op, x: ir.Tensor, *_: ir.Tensor) -> 
             raise r.refusal(cause, f"{USE_U85}, or split the layer into smaller ones")
 
 
-def any_argmax(r: Rewriter, op: ir.Reduce, x: ir.Tensor) -> ir.Tensor | None:
+def any_argmax(r: Legalizer, op: ir.Reduce, x: ir.Tensor) -> ir.Tensor | None:
     return argmax_by_maximum(r, op, x) if op.kind == "argmax" else None
 
 
-def maximum_by_halves(r: Rewriter, op: ir.Reduce, x: ir.Tensor) -> ir.Tensor | None:
+def maximum_by_halves(r: Legalizer, op: ir.Reduce, x: ir.Tensor) -> ir.Tensor | None:
     """Pooling takes no int32, so compare the two halves of the axis until one element is left."""
     if (op.kind, x.dtype) != ("max", ir.INT32):
         return None
@@ -139,14 +137,14 @@ def maximum_by_halves(r: Rewriter, op: ir.Reduce, x: ir.Tensor) -> ir.Tensor | N
     return x
 
 
-def seal_wide_sum(r: Rewriter, op: ir.Op, *inputs: ir.Tensor) -> ir.Tensor | None:
-    """Vela hands a 48-bit sum that is only narrowed to the operator that reads it, and that one's
-    multiplier then loses half its bits. Adding zero keeps them apart."""
+def seal_wide_sum(r: Legalizer, op: ir.Op, *inputs: ir.Tensor) -> ir.Tensor | None:
+    """Vela merges a 48-bit sum that is only narrowed to int32 with the operator that reads it,
+    whose multiplier then loses half its bits. Adding zero keeps the two apart."""
     if not isinstance(op, ir.Conv | ir.MatMul) or inputs[0].dtype != ir.INT16:
         return None
     if op.rescale and np.any(op.rescale.factor != 1):
         return None
-    total = r.graph.add(op, *inputs, layer=r.layer).output
+    total = ir.Builder.emit(r, op, *inputs)  # past the rules, or this one would apply again
     return r.map(lambda x: x + 0, total) if total.dtype == ir.INT32 else total
 
 
@@ -156,7 +154,7 @@ def _joined(*tables: OperatorRules) -> OperatorRules:
 
 
 _FIRST: OperatorRules = {ir.Gather: (fixed_gather,), ir.Op: (refuse_floats,)}
-_LAST: OperatorRules = {ir.Op: (seal_wide_sum,)}  # it adds the node itself
+_LAST: OperatorRules = {ir.Op: (seal_wide_sum,)}  # last, since it emits the node itself
 
 U85_RULES = _joined(_FIRST, {ir.Pool: (partial(global_sum, tallest=1024),)}, OPERATOR_RULES, _LAST)
 U55_RULES = _joined(  # and the U65's

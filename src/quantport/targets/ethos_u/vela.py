@@ -20,13 +20,16 @@ from quantport.targets.tosa.translate import Translation
 TENSOR_NAME = re.compile(r"(?<![A-Za-z0-9])t\d+")  # Vela's own tensors extend our names
 
 
-class Buffer(NamedTuple):
+class VelaBuffer(NamedTuple):
     """An input or output. `region` numbers the base address that `offset` counts from."""
 
     shape: tuple[int, ...]
     element_size: int
     offset: int
     region: int
+
+
+Buffer = VelaBuffer  # TEMPORARY
 
 
 class Operation(NamedTuple):
@@ -43,8 +46,8 @@ class Compiled:
     weights: bytes
     scratch_size: int  # holds the inputs, the outputs and the feature maps
     fast_scratch_size: int  # a cache in SRAM, where the scratch buffer is not there itself
-    inputs: Sequence[Buffer]
-    outputs: Sequence[Buffer]
+    inputs: Sequence[VelaBuffer]
+    outputs: Sequence[VelaBuffer]
     cycles: int
     sram: int
     operations: Sequence[Operation]
@@ -91,10 +94,10 @@ def read_results(folder: Path, layers: dict[str, str], log: bytes = b"") -> Comp
     ]
     with np.load(next(folder.glob("*_vela.npz"))) as raw:
 
-        def buffers(side: str) -> list[Buffer]:
+        def buffers(side: str) -> list[VelaBuffer]:
             fields = ("shape", "elem_size", "offset", "region")
             rows = zip(*(raw[f"{side}_{field}"].tolist() for field in fields), strict=True)
-            return [Buffer(tuple(shape), *rest) for shape, *rest in rows]
+            return [VelaBuffer(tuple(shape), *rest) for shape, *rest in rows]
 
         return Compiled(
             commands=raw["cmd_data"].tobytes(),

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from quantport import ir
+from quantport.ir.ranges import Ranges
 from quantport.targets.tosa.rescaling import LEAST, MOST, gives, multiplied, takes, unit, unscaled
-from quantport.targets.tosa.rewriter import Ranges
 
 
 def fold_zero_point(expr: ir.Expr, _: Ranges) -> ir.Expr | None:
@@ -75,7 +75,7 @@ def unsigned_rescale(expr: ir.Expr, _: Ranges) -> ir.Expr | None:
 
 
 def oversized_rescale(expr: ir.Expr, ranges: Ranges) -> ir.Expr | None:
-    """What RESCALE leaves undefined is a product, a clamp and a sum."""
+    """Where RESCALE would be undefined, multiplies, clamps and adds the zero point separately."""
     if expr.kind != "rescale":
         return None
     (x,), (zero_point, rescale) = expr.args, expr.detail

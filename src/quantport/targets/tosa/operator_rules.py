@@ -1,36 +1,36 @@
 """Rewrites operators into the forms that TOSA has, and refuses those that it cannot match."""
 
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
 from quantport import ir
 from quantport.targets.tosa.rescaling import gives, multiplied, takes, unscaled
-from quantport.targets.tosa.rewriter import OperatorRules, Rewriter, result_shape
+from quantport.targets.tosa.rewriter import Legalizer, OperatorRules, result_shape
 
 MAX_RANK, MAX_CONCATENATED = 6, 64  # of TOSA's level 8K
 QUANTIZE = "Quantize the model with quantport.quantize, which leaves no float arithmetic"
 
 
-def refuse_high_rank(r: Rewriter, op: ir.Op, *inputs: ir.Tensor) -> None:
+def refuse_high_rank(r: Legalizer, op: ir.Op, *inputs: ir.Tensor) -> None:
     rank = max(len(result_shape(op, *inputs)), *(x.rank for x in inputs))
     if rank > MAX_RANK:
         cause = f"it has a tensor of {rank} axes, and TOSA allows {MAX_RANK}"
         raise r.refusal(cause, "Merge some of them with reshape")
 
 
-def refuse_float(r: Rewriter, op: ir.Op, x: ir.Tensor, *_: ir.Tensor) -> None:
+def refuse_float(r: Legalizer, op: ir.Op, x: ir.Tensor, *_: ir.Tensor) -> None:
     if x.dtype == ir.FLOAT32:
         raise r.refusal("it combines many floats, in an order that TOSA leaves open", QUANTIZE)
 
 
-def refuse_inexact(r: Rewriter, op: ir.Map, *_: ir.Tensor) -> None:
+def refuse_inexact(r: Legalizer, op: ir.Map, *_: ir.Tensor) -> None:
     if any(expr.kind in ("div", "bitcast") for expr in op.body.walk()):
         raise r.refusal("TOSA has no exact form of its float arithmetic", QUANTIZE)
 
 
-def written_padding(r: Rewriter, op: ir.Conv | ir.Pool, x: ir.Tensor) -> ir.Tensor | None:
+def written_padding(r: Legalizer, op: ir.Conv | ir.Pool, x: ir.Tensor) -> ir.Tensor | None:
     """A window may not lie wholly in the padding."""
     sides = zip(op.window.padding, op.window.span, strict=True)
     if all(max(padding) < span for padding, span in sides):
@@ -39,13 +39,13 @@ def written_padding(r: Rewriter, op: ir.Conv | ir.Pool, x: ir.Tensor) -> ir.Tens
     return r.add(replace(op, window=unpadded), _padded(r, op, x))
 
 
-def _padded(r: Rewriter, op: ir.Conv | ir.Pool, x: ir.Tensor) -> ir.Tensor:
+def _padded(r: Legalizer, op: ir.Conv | ir.Pool, x: ir.Tensor) -> ir.Tensor:
     fill = ir.limits(x.dtype)[0] if isinstance(op, ir.Pool) else op.zero_point
     padding = ((0, 0), *op.window.padding, (0, 0))
     return r.add(ir.Pad(padding, fill), x) if np.any(padding) else x
 
 
-def exact_window(r: Rewriter, op: ir.Conv | ir.Pool, x: ir.Tensor) -> ir.Tensor | None:
+def exact_window(r: Legalizer, op: ir.Conv | ir.Pool, x: ir.Tensor) -> ir.Tensor | None:
     """The last window must end where the padded input does, so drop what lies beyond it."""
     window, kept, padding, stride = op.window, [], [], []
     for axis, outputs in enumerate(window.output_size(*x.shape[1:3])):
@@ -62,7 +62,7 @@ def exact_window(r: Rewriter, op: ir.Conv | ir.Pool, x: ir.Tensor) -> ir.Tensor 
     return r.add(replace(op, window=exact), x)
 
 
-def split_groups(r: Rewriter, op: ir.Conv, x: ir.Tensor) -> ir.Tensor | None:
+def split_groups(r: Legalizer, op: ir.Conv, x: ir.Tensor) -> ir.Tensor | None:
     """TOSA has plain and depthwise convolutions, and nothing between."""
     inputs, outputs = op.weight.shape[3], len(op.weight) // op.groups
     if op.groups == 1 or inputs == 1:
@@ -78,14 +78,13 @@ def split_groups(r: Rewriter, op: ir.Conv, x: ir.Tensor) -> ir.Tensor | None:
     return r.concat(parts, 3)
 
 
-def separate_rescale(r: Rewriter, op: ir.Conv | ir.MatMul, *inputs: ir.Tensor) -> ir.Tensor | None:
-    """Leaves to an expression what the RESCALE after a sum cannot do."""
+def separate_rescale(r: Legalizer, op: ir.Conv | ir.MatMul, *inputs: ir.Tensor) -> ir.Tensor | None:
+    """Moves the requantization of a sum into a `Map`, where one RESCALE cannot do it."""
     rescale, x = op.rescale, inputs[0]
     if rescale is None:
         return None
-    reach = (
-        op.bound(x.dtype) if isinstance(op, ir.Conv) else x.shape[2] * 256 ** (2 * x.dtype.itemsize)
-    )
+    largest_product = 256 ** (2 * x.dtype.itemsize)
+    reach = op.bound(x.dtype) if isinstance(op, ir.Conv) else x.shape[2] * largest_product
     fits = reach * rescale.factor.max() < 2**31 if x.dtype == ir.INT16 else takes(rescale, reach)
     if not fits and (reach < 2**31 or x.dtype == ir.INT8):
         return _rescaled(r, r.add(replace(op, rescale=None), *inputs), rescale, reach)
@@ -96,20 +95,16 @@ def separate_rescale(r: Rewriter, op: ir.Conv | ir.MatMul, *inputs: ir.Tensor) -
     return r.map(lambda y: y.rescale(unscaled(rescale)), r.add(replace(op, rescale=wide), *inputs))
 
 
-def _rescaled(r: Rewriter, total: ir.Tensor, rescale: ir.Rescale, reach: int) -> ir.Tensor:
+def _rescaled(r: Legalizer, total: ir.Tensor, rescale: ir.Rescale, reach: int) -> ir.Tensor:
     if rescale.multiplier.ndim == 0:
         return r.map(lambda x: x.rescale(rescale), total)
-    inputs = [total]
-
-    def constant(data: np.ndarray) -> ir.Expr:
-        inputs.append(ir.Tensor.constant(np.array(data, ir.INT32, ndmin=total.rank)))
-        return ir.operand(len(inputs) - 1, ir.INT32)
-
-    product = multiplied(ir.operand(0, ir.INT32), rescale, reach, constant)
-    return r.add(ir.Map(product.rescale(unscaled(rescale))), *inputs)
+    operands = ir.Operands()
+    constant = partial(operands.constant, dtype=ir.INT32)
+    product = multiplied(operands.read(total), rescale, reach, constant)
+    return operands.map(r, product.rescale(unscaled(rescale)))
 
 
-def sum_by_convolution(r: Rewriter, op: ir.Pool, x: ir.Tensor) -> ir.Tensor | None:
+def sum_by_convolution(r: Legalizer, op: ir.Pool, x: ir.Tensor) -> ir.Tensor | None:
     """AVG_POOL2D rounds to the input's grid, whereas a sum is rounded once, to the output's."""
     if op.kind != "sum":
         return None
@@ -119,8 +114,8 @@ def sum_by_convolution(r: Rewriter, op: ir.Pool, x: ir.Tensor) -> ir.Tensor | No
     return pooled(r, conv, x, op.rescale)
 
 
-def pooled(r: Rewriter, conv: ir.Conv, x: ir.Tensor, rescale: ir.Rescale | None) -> ir.Tensor:
-    """`conv` with a pool's rescale, which may vary by pixel or have too many bits to be its own."""
+def pooled(r: Legalizer, conv: ir.Conv, x: ir.Tensor, rescale: ir.Rescale | None) -> ir.Tensor:
+    """`conv`, then a pool's rescale. They stay apart if that varies by pixel or is too wide."""
     channels = len(conv.weight)
     if rescale is None:
         return r.add(conv, x)
@@ -135,7 +130,7 @@ def pooled(r: Rewriter, conv: ir.Conv, x: ir.Tensor, rescale: ir.Rescale | None)
     return _rescaled(r, r.add(conv, x), rescale, conv.bound(x.dtype))
 
 
-def dilated_maximum(r: Rewriter, op: ir.Pool, x: ir.Tensor) -> ir.Tensor | None:
+def dilated_maximum(r: Legalizer, op: ir.Pool, x: ir.Tensor) -> ir.Tensor | None:
     """MAX_POOL2D has no dilation, so compare shifted copies: down the rows, then along them."""
     window = op.window
     if window.dilation == (1, 1):
@@ -151,11 +146,11 @@ def dilated_maximum(r: Rewriter, op: ir.Pool, x: ir.Tensor) -> ir.Tensor | None:
     return x
 
 
-def plain_reduction(r: Rewriter, op: ir.Reduce, *inputs: ir.Tensor) -> ir.Tensor | None:
+def plain_reduction(r: Legalizer, op: ir.Reduce, *inputs: ir.Tensor) -> ir.Tensor | None:
     """A reduction takes one signed tensor and one axis."""
     if op.body.kind != "operand" or op.rescale:
         values = inputs[0] if op.body.kind == "operand" else r.add(ir.Map(op.body), *inputs)
-        total = r.add(ir.Reduce(op.kind, op.axes, ir.operand(0, values.dtype)), values)
+        total = r.reduce(op.kind, op.axes, lambda value: value, values)
         return _rescaled(r, total, op.rescale, 2**31) if op.rescale else total
     (x,) = inputs
     if x.dtype == ir.UINT8:
@@ -165,32 +160,30 @@ def plain_reduction(r: Rewriter, op: ir.Reduce, *inputs: ir.Tensor) -> ir.Tensor
         return None
     first, last = op.axes[0], op.axes[-1]
     if len(op.axes) == last - first + 1:
-        return r.reshape(r.reduce(op, r.around(x, first, last), 1), result_shape(op, x))
-    return r.add(replace(op, axes=op.axes[:-1]), r.reduce(op, x, last))
+        return r.reshape(r.reduce_axis(op, r.around(x, first, last), 1), result_shape(op, x))
+    return r.add(replace(op, axes=op.axes[:-1]), r.reduce_axis(op, x, last))
 
 
-def argmax_by_maximum(r: Rewriter, op: ir.Reduce, x: ir.Tensor) -> ir.Tensor:
-    """Each largest element scores minus its index, and every other element less."""
+def argmax_by_maximum(r: Legalizer, op: ir.Reduce, x: ir.Tensor) -> ir.Tensor:
+    """Scores each largest element with minus its index, and the others lower. The best wins."""
     (axis,) = op.axes
     size, maximum = x.shape[axis], replace(op, kind="max")
-    indices = np.arange(size, dtype=np.int32).reshape(
-        [-1 if i == axis else 1 for i in range(x.rank)]
-    )
+    indices = np.arange(size, dtype=np.int32).reshape(-1, *[1] * (x.rank - 1 - axis))
 
     def score(value: ir.Expr, top: ir.Expr, index: ir.Expr) -> ir.Expr:
         value, top = value.cast(ir.INT32), top.cast(ir.INT32)
         behind = top.minimum(value.minimum(2**31 - 2) + 1) - value  # 0 or 1, with no overflow
         return (behind * -size - index).cast(ir.INT16 if size <= 2**14 else ir.INT32)
 
-    scores = r.map(score, x, r.reduce(maximum, x, axis), ir.Tensor.constant(indices))
-    return r.map(lambda best: 0 - best.cast(ir.INT32), r.reduce(maximum, scores, axis))
+    scores = r.map(score, x, r.reduce_axis(maximum, x, axis), ir.Tensor.constant(indices))
+    return r.map(lambda best: 0 - best.cast(ir.INT32), r.reduce_axis(maximum, scores, axis))
 
 
-def wide_argmax(r: Rewriter, op: ir.Reduce, x: ir.Tensor) -> ir.Tensor | None:
+def wide_argmax(r: Legalizer, op: ir.Reduce, x: ir.Tensor) -> ir.Tensor | None:
     return argmax_by_maximum(r, op, x) if (op.kind, x.dtype) == ("argmax", ir.INT32) else None
 
 
-def strided_slice(r: Rewriter, op: ir.Slice, x: ir.Tensor) -> ir.Tensor | None:
+def strided_slice(r: Legalizer, op: ir.Slice, x: ir.Tensor) -> ir.Tensor | None:
     """Cuts the axis into rows of one step, and keeps the start of each."""
     strided = [axis for axis, kept in enumerate(op.ranges) if kept.step > 1 and len(kept) > 1]
     if not strided:
@@ -200,35 +193,33 @@ def strided_slice(r: Rewriter, op: ir.Slice, x: ir.Tensor) -> ir.Tensor | None:
     rest = ir.Slice(tuple(others))
     y = r.around(x if result_shape(rest, x) == x.shape else r.add(rest, x), axis)
     outer, size, inner = y.shape
-    length = len(kept) * kept.step
+    steps, length = outer * len(kept), len(kept) * kept.step
     start = max(0, min(kept.start, size - length))  # moving back may spare a padding
     if length > size:
         y = r.add(ir.Pad(((0, 0), (0, length - size), (0, 0)), 0), y)
-    rows = r.reshape(
-        r.slice(y, 1, range(start, start + length)), (outer * len(kept), kept.step, inner)
-    )
+    rows = r.reshape(r.slice(y, 1, range(start, start + length)), (steps, kept.step, inner))
     offset = kept.start - start
     return r.reshape(r.slice(rows, 1, range(offset, offset + 1)), result_shape(op, x))
 
 
-def short_concat(r: Rewriter, op: ir.Concat, *inputs: ir.Tensor) -> ir.Tensor | None:
+def short_concat(r: Legalizer, op: ir.Concat, *inputs: ir.Tensor) -> ir.Tensor | None:
     if len(inputs) <= MAX_CONCATENATED:
         return None
     starts = range(0, len(inputs), MAX_CONCATENATED)
     return r.concat([r.concat(inputs[i : i + MAX_CONCATENATED], op.axis) for i in starts], op.axis)
 
 
-def gather_rows(r: Rewriter, op: ir.Gather, x: ir.Tensor, indices: ir.Tensor) -> ir.Tensor | None:
+def gather_rows(r: Legalizer, op: ir.Gather, x: ir.Tensor, indices: ir.Tensor) -> ir.Tensor | None:
     """GATHER picks the rows of a (1, rows, width) tensor."""
     if (op.axis, x.rank, x.shape[0]) == (1, 3, 1):
         return None
-    table, swap = r.around(x, op.axis), ir.Transpose((1, 0, 2))
+    table = r.around(x, op.axis)
     outer, rows, inner = table.shape
     if outer > 1:
-        table = r.reshape(r.add(swap, table), (1, rows, outer * inner))
+        table = r.reshape(r.transpose(table, (1, 0, 2)), (1, rows, outer * inner))
     picked = r.add(ir.Gather(1), table, indices)
     if outer > 1:
-        picked = r.add(swap, r.reshape(picked, (indices.size, outer, inner)))
+        picked = r.transpose(r.reshape(picked, (indices.size, outer, inner)), (1, 0, 2))
     return r.reshape(picked, result_shape(op, x, indices))
 
 

@@ -1,4 +1,4 @@
-"""The IR rescales any number; TOSA's RESCALE only those that leave its result two bits spare."""
+"""The IR requantizes any int32. TOSA's RESCALE is defined only below 2**(shift - 1)."""
 
 from collections.abc import Callable
 from dataclasses import replace

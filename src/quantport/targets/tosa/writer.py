@@ -22,7 +22,7 @@ TYPES = {
 PROPAGATE_NAN = ts.NanPropagationMode.PROPAGATE
 
 
-class Value(NamedTuple):
+class TosaTensor(NamedTuple):
     name: str
     shape: ir.Shape
     dtype: np.dtype
@@ -33,38 +33,38 @@ def signless(array: np.ndarray) -> np.ndarray:
     return array.view(ir.INT8) if array.dtype == ir.UINT8 else array
 
 
-class Writer:
-    """Scalars become vectors of one element, which more operators accept."""
+class TosaWriter:
+    """Writes one TOSA graph. Scalars become vectors of one element, which more operators accept."""
 
     def __init__(self) -> None:
         self.serializer = ts.TosaSerializer(
             targetMajor=1, targetMinor=0, targetPatch=0, targetDraft=False
         )
         self.block = self.serializer.currRegion.currBasicBlock
-        self.layer = ""  # on whose behalf it writes now
+        self.layer = ""  # the user's layer that new tensors belong to
         self.layers: dict[str, str] = {}  # by tensor name
-        self.constants: dict[Any, Value] = {}
+        self.constants: dict[Any, TosaTensor] = {}
         self.constant_bytes = Counter[str]()  # by the first layer that needs them
 
-    def tensor(self, shape: Sequence[int], dtype: np.dtype) -> Value:
-        value = Value(f"t{len(self.layers)}", tuple(shape) or (1,), dtype)
+    def tensor(self, shape: Sequence[int], dtype: np.dtype) -> TosaTensor:
+        value = TosaTensor(f"t{len(self.layers)}", tuple(shape) or (1,), dtype)
         self.block.addTensor(value.name, value.shape, TYPES[dtype])
         self.layers[value.name] = self.layer
         return value
 
-    def constant(self, data: np.ndarray) -> Value:
+    def constant(self, data: np.ndarray) -> TosaTensor:
         return self._constant(signless(data), TYPES[data.dtype])._replace(dtype=data.dtype)
 
-    def scalar(self, value: float, dtype: np.dtype, rank: int = 1) -> Value:
+    def scalar(self, value: float, dtype: np.dtype, rank: int = 1) -> TosaTensor:
         return self.constant(np.full((1,) * rank, value, dtype))
 
-    def sizes(self, sizes: Sequence[int]) -> Value:
+    def sizes(self, sizes: Sequence[int]) -> TosaTensor:
         return self._constant(np.array(sizes, np.int64), ts.DType.SHAPE)
 
-    def _constant(self, data: np.ndarray, dtype: Any) -> Value:
+    def _constant(self, data: np.ndarray, dtype: Any) -> TosaTensor:
         key = (dtype, data.shape, data.tobytes())
         if key not in self.constants:
-            self.constants[key] = Value(f"c{len(self.constants)}", data.shape, data.dtype)
+            self.constants[key] = TosaTensor(f"c{len(self.constants)}", data.shape, data.dtype)
             self.serializer.addConst(data.shape, dtype, data, self.constants[key].name)
             self.constant_bytes[self.layer] += data.nbytes if dtype != ts.DType.SHAPE else 0
         return self.constants[key]
@@ -72,11 +72,11 @@ class Writer:
     def op(
         self,
         name: str,
-        inputs: Sequence[Value],
+        inputs: Sequence[TosaTensor],
         shape: Sequence[int],
         dtype: np.dtype,
         *attributes: Any,
-    ) -> Value:
+    ) -> TosaTensor:
         """`inputs` and `attributes` are in the order of the specification."""
         op, attribute = getattr(ts.Op, name), ts.TosaSerializerAttribute()
         attribute.setAttribute(op, *attributes)
@@ -84,14 +84,14 @@ class Writer:
         self.block.addOperator(op, [x.name for x in inputs], [result.name], attribute)
         return result
 
-    def elementwise(self, name: str, a: Value, b: Value, *attributes: Any) -> Value:
+    def elementwise(self, name: str, a: TosaTensor, b: TosaTensor, *attributes: Any) -> TosaTensor:
         return self.op(name, [a, b], np.broadcast_shapes(a.shape, b.shape), a.dtype, *attributes)
 
-    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+    def reshape(self, x: TosaTensor, shape: Sequence[int]) -> TosaTensor:
         shape = tuple(shape) or (1,)
         return x if x.shape == shape else self.op("RESHAPE", [x, self.sizes(shape)], shape, x.dtype)
 
-    def clamp(self, x: Value, low: int, high: int) -> Value:
+    def clamp(self, x: TosaTensor, low: int, high: int) -> TosaTensor:
         least, most = ir.limits(x.dtype)
         if (low, high) != (least, most) and x.dtype != ir.INT32:
             ends = (list(x.dtype.type(end).tobytes()) for end in (low, high))
@@ -102,7 +102,7 @@ class Writer:
                 x = self.elementwise(name, x, bound, PROPAGATE_NAN)
         return x
 
-    def rescale(self, x: Value, rescale: ir.Rescale, zero_point: int = 0) -> Value:
+    def rescale(self, x: TosaTensor, rescale: ir.Rescale, zero_point: int = 0) -> TosaTensor:
         wide = x.dtype == INT48
         same_codes = (x.dtype, zero_point) == (rescale.dtype, rescale.zero_point)
         if not (same_codes and np.all(rescale.factor == 1)):
