@@ -157,7 +157,7 @@ def test_unknown_names_list_the_known():
 
 def test_qemu_ends_with_its_engine():
     engine = start_core(STATEFUL, "cortex-m55")
-    process = engine.machine._process
+    process = engine.machine.child.process
     del engine
     gc.collect()
     assert process.poll() is not None

@@ -5,21 +5,18 @@ instructions. A Helium instruction counts as one, and so does each pass over a l
 """
 
 import struct
-import subprocess
-import weakref
-from contextlib import suppress
 from itertools import pairwise
-from typing import IO, cast
 
 from quantport.engines import toolchain
 from quantport.engines.cores import Core
-from quantport.engines.emulator import Cost, time_limit
+from quantport.engines.emulator import RunCost, time_limit
 from quantport.engines.engine import generated_code_error
 from quantport.engines.firmware import FLASH, RAM, Firmware
+from quantport.engines.process import Child, ChildFailure
 from quantport.errors import QuantportError
 
 QEMU = "qemu-system-arm"
-_SHIFT = 7  # 2**7 ns an instruction is about four ticks, so that rounding is exact
+_SHIFT = 7  # an instruction takes 2**7 ns, about four ticks, so that counts round exactly
 _TICKS_PER_INSTRUCTION = 2**_SHIFT * 32e6 / 1e9
 _OPTIONS = (
     "-display none -nic none -monitor none -serial none "
@@ -59,13 +56,8 @@ class Qemu:
         program = find_qemu()
         with toolchain.build_folder() as folder:
             (folder / "firmware.elf").write_bytes(firmware.elf)
-            self._process = subprocess.Popen(
-                [program, "-M", core.model, *_OPTIONS.split(), "-kernel", folder / "firmware.elf"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-            )
-            self._stop = weakref.finalize(self, _stop, self._process)
+            options = ["-M", core.model, *_OPTIONS.split()]
+            self.child = Child([program, *options, "-kernel", folder / "firmware.elf"])
             self.read(self.arena, 1)  # once it answers, it has loaded the file
 
     def read(self, address: int, size: int) -> bytes:
@@ -78,7 +70,7 @@ class Qemu:
     def call(self, function: str) -> int:
         return self._call(function, self.firmware.symbols[function])[0]
 
-    def profile(self, function: str) -> list[Cost]:
+    def profile(self, function: str) -> list[RunCost]:
         """The MPU traps each crossing between the monitor, the run function and all other code."""
         run_code = self.firmware.run_code
         boundary = run_code.stop + -run_code.stop % _GRANULE
@@ -99,12 +91,12 @@ class Qemu:
             if address not in run_code:
                 counts.append(0)
             counts[-1] += length - (probe_length - 1)
-        return [Cost(count, count) for count in counts]
+        return [RunCost(count, count) for count in counts]
 
     def _call(self, function: str, address: int) -> tuple[int, list[tuple[int, int]]]:
-        """The result, and where each stretch between two traps began and its instructions."""
+        """The result, and the first address and instruction count of each run between traps."""
         crossings = []
-        with time_limit(function, self._process.kill):
+        with time_limit(function, self.child.process.kill):
             self._request(_CALL, address, self.arena)
             while True:
                 event, value, ticks = _EVENT.unpack(self._receive(_EVENT.size))
@@ -112,7 +104,7 @@ class Qemu:
                     break
                 crossings.append((value, ticks))
         if event == _FAULTED:
-            self._stop()
+            self.child.stop()
             cause = next((text for mask, text in _FAULTS.items() if value & mask), "fault")
             where = f"{function} faulted on the emulated {self.core.name}"
             raise generated_code_error(f"{where}: {cause} (CFSR {value:#010x})")
@@ -122,29 +114,16 @@ class Qemu:
         ]
 
     def _request(self, kind: int, address: int, value: int, data: bytes = b"") -> None:
-        if not self._stop.alive:
+        if not self.child.stop.alive:
             raise QuantportError(f"{QEMU} has stopped. Compile the model again to restart it.")
-        pipe = cast(IO[bytes], self._process.stdin)
-        with suppress(BrokenPipeError):  # the next answer reports it
-            pipe.write(_REQUEST.pack(kind, address, value) + data)
-            pipe.flush()
+        self.child.send(_REQUEST.pack(kind, address, value) + data)
 
     def _receive(self, size: int) -> bytes:
         try:
-            data = cast(IO[bytes], self._process.stdout).read(size)
-        except KeyboardInterrupt:  # the answer would be taken for that of the next request
-            self._stop()
-            raise
-        if len(data) < size:
+            return self.child.receive(size)
+        except ChildFailure as failure:
             raise QuantportError(
-                f"{QEMU} stopped: {self._stop()}\n"
+                f"{QEMU} stopped: {failure.log.strip()}\n"
                 f"Running {self.core.name} needs a QEMU with Helium and the {self.core.model} "
                 "board, version 7.2 or later."
-            )
-        return data
-
-
-def _stop(process: subprocess.Popen[bytes]) -> str:
-    """Ends the process and returns its complaints."""
-    process.kill()
-    return process.communicate()[1].decode(errors="replace").strip()
+            ) from None

@@ -35,7 +35,7 @@ M4_FIXED = {
 }
 
 
-class Model(NamedTuple):
+class TimingModel(NamedTuple):
     cost: Callable[[CsInsn | None, CsInsn], int]  # of an instruction, given the one before it
     refill: int  # added when a branch is taken
 
@@ -92,4 +92,4 @@ def m0plus(_last: CsInsn | None, this: CsInsn) -> int:
     return 2 if this.id in SINGLES or this.id == arm.ARM_INS_BL else 1
 
 
-MODELS = {"m0plus": Model(m0plus, refill=1), "m4": Model(m4, refill=2)}
+MODELS = {"m0plus": TimingModel(m0plus, refill=1), "m4": TimingModel(m4, refill=2)}

@@ -1,10 +1,10 @@
 """Finds and calls compilers: the system's where there is one, else the zig that pip installed."""
 
+import locale
 import os
 import shutil
-import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 from platformdirs import user_cache_path
 
+from quantport.engines import process
 from quantport.engines.cores import Core
 from quantport.errors import QuantportError, temporary_folder_error
 
@@ -89,27 +90,21 @@ def build_folder() -> Iterator[Path]:
         raise temporary_folder_error(error) from error
 
 
-def call(command: Sequence[str | Path], folder: Path) -> str:
+def call(command: process.Command, folder: Path) -> str:
     """Runs a build tool in a folder and returns what it printed."""
     caches = {
-        "ZIG_GLOBAL_CACHE_DIR": str(user_cache_path("quantport") / "zig"),  # its libraries: slow
+        "ZIG_GLOBAL_CACHE_DIR": str(user_cache_path("quantport") / "zig"),  # slow to build
         "ZIG_LOCAL_CACHE_DIR": str(folder / "zig-cache"),
     }
-    done = subprocess.run(
-        command,
-        cwd=folder,
-        env=caches | dict(os.environ),
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
+    done = process.run(command, folder, caches | dict(os.environ))
+    encoding = locale.getpreferredencoding(False)
+    output, errors = (x.decode(encoding, "replace") for x in (done.stdout, done.stderr))
     if done.returncode:
         raise QuantportError(
             f"The generated C did not build:\n$ {' '.join(map(str, command))}\n"
-            f"{done.stderr[:_MESSAGE_LIMIT].rstrip()}\n"
+            f"{errors[:_MESSAGE_LIMIT].rstrip()}\n"
             "If the disk is full, set TMPDIR to a folder with room. If the compiler is old or "
             "broken, take it off the PATH and zig is used instead. Otherwise please report this "
             "with the model."
         )
-    return done.stdout.strip()
+    return output.strip()

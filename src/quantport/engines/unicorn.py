@@ -10,7 +10,7 @@ from unicorn.unicorn_py3 import Uc  # `unicorn.Uc` is this too, but has the type
 
 from quantport.engines import timing
 from quantport.engines.cores import Core
-from quantport.engines.emulator import Cost, time_limit
+from quantport.engines.emulator import RunCost, time_limit
 from quantport.engines.engine import generated_code_error
 from quantport.engines.firmware import FLASH, RAM, STACK, Firmware
 
@@ -24,7 +24,7 @@ _DATA = unicorn.UC_PROT_READ | unicorn.UC_PROT_WRITE
 
 
 class Unicorn:
-    """An unaligned LDRD, STRD, LDM or STM passes here, but for the M0+; on silicon it faults."""
+    """Unlike silicon, Unicorn allows an unaligned LDRD, STRD, LDM or STM, except on the M0+."""
 
     arena = RAM.start
 
@@ -70,7 +70,7 @@ class Unicorn:
     def decode(self, address: int, size: int) -> list[capstone.CsInsn]:
         return list(self._decoder.disasm(self.read(address, size), address))
 
-    def profile(self, function: str) -> list[Cost]:
+    def profile(self, function: str) -> list[RunCost]:
         """An instruction that its IT block skips counts as one that ran."""
         assert self.core.timing is not None
         model = timing.MODELS[self.core.timing]
@@ -83,12 +83,12 @@ class Unicorn:
             return body
 
         @cache
-        def cost(source: Block | None, target: Block) -> Cost:
+        def cost(source: Block | None, target: Block) -> RunCost:
             body = decode(target)
-            return Cost(len(body), model.cycles(decode(source)[-1] if source else None, body))
+            return RunCost(len(body), model.cycles(decode(source)[-1] if source else None, body))
 
-        def total(edges: Edges) -> Cost:
-            return Cost(
+        def total(edges: Edges) -> RunCost:
+            return RunCost(
                 sum(passes * cost(*edge).instructions for edge, passes in edges.items()),
                 sum(passes * cost(*edge).cycles for edge, passes in edges.items()),
             )
@@ -96,7 +96,7 @@ class Unicorn:
         return [total(edges) for edges in self._trace(function)]
 
     def _trace(self, function: str) -> list[Edges]:
-        """Counts passes from block to block, afresh at each departure from the run function."""
+        """Counts how often each block follows another, separately for each step of the run."""
         edges: Edges = defaultdict(int)
         parts = [edges]
         previous: Block | None = None

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from quantport import QuantportError, ir
+from quantport.engines.process import shared_worker
 from quantport.ir import FLOAT32, INT8, INT32, operand
-from quantport.targets.tosa.engine import REFERENCE_MODEL
+from quantport.targets.tosa.engine import WORKER
 from quantport.targets.tosa.target import execute, legalize
 from quantport.targets.tosa.translate import translate
 from support.c_graphs import Layers
@@ -60,14 +61,13 @@ def test_the_reference_model_stays_alive_and_recovers_from_failure():
     net.case(ir.Map(operand(0, INT32) + 1), net.input((1,), INT32, (0, 9)))
     run = on_reference_model(net.graph)
     assert_same_results(net, run)
-    process = REFERENCE_MODEL.process
+    worker = shared_worker(WORKER)
     assert_same_results(net, run)
-    assert REFERENCE_MODEL.process is process
+    assert shared_worker(WORKER) is worker
 
-    with pytest.raises(QuantportError, match="TOSA_UNPREDICTABLE"):
+    with pytest.raises(QuantportError, match=r"(?s)stopped with status 1.*TOSA_UNPREDICTABLE"):
         run([np.int32([2**31 - 1])])
     assert_same_results(net, run)
-    REFERENCE_MODEL.process.kill()
-    with pytest.raises(QuantportError, match="reference model stopped"):
-        run(net.draw())
+    with pytest.raises(QuantportError, match="reference model stopped with status"):
+        execute(net.graph, b"not a flatbuffer", net.draw())
     assert_same_results(net, run)

@@ -2,7 +2,6 @@
 
 import csv
 import re
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from quantport.engines import process
 from quantport.engines.toolchain import build_folder
 from quantport.errors import QuantportError
 from quantport.targets.ethos_u.configuration import Configuration
@@ -45,7 +45,7 @@ class Compiled:
     commands: bytes
     weights: bytes
     scratch_size: int  # holds the inputs, the outputs and the feature maps
-    fast_scratch_size: int  # a cache in SRAM, where the scratch buffer is not there itself
+    fast_scratch_size: int  # a cache in SRAM, if the scratch buffer lies elsewhere
     inputs: Sequence[VelaBuffer]
     outputs: Sequence[VelaBuffer]
     cycles: int
@@ -55,7 +55,7 @@ class Compiled:
 
 
 def run_vela(tosa: Translation, configuration: Configuration) -> Compiled:
-    """The raw format holds one command stream and nothing else, so no operator is left over."""
+    """Asks for the raw format: one command stream, so that no operator can fall to the CPU."""
     with build_folder() as folder:
         (folder / "model.tosa").write_bytes(tosa.flatbuffer)
         (folder / "vela.ini").write_text(configuration.ini, encoding="utf-8")
@@ -69,13 +69,8 @@ def run_vela(tosa: Translation, configuration: Configuration) -> Compiled:
             "--verbose-performance",
             "model.tosa",
         ]
-        done = subprocess.run(
-            [sys.executable, "-X", "utf8", "-m", "ethosu.vela", *arguments],
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
+        vela = [sys.executable, "-X", "utf8", "-m", "ethosu.vela"]
+        done = process.run([*vela, *arguments], folder, merged=True)
         log = f"vela {' '.join(arguments)}\n".encode() + done.stdout
         if done.returncode or not (folder / "model_vela.npz").exists():
             raise _failure(tosa, configuration, log, done.returncode)

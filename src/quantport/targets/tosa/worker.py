@@ -1,27 +1,16 @@
-"""A script that runs Arm's reference model for its parent, until its input closes."""
+"""The script of the worker that runs Arm's reference model. It imports nothing of quantport."""
 
-import os
-import pickle
-import signal
 import sys
 
+import tosa_reference_model
 
-def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt ends
-    requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # what the model prints must not mix with the replies
-    import tosa_reference_model
 
-    while requests.peek(1):
-        flatbuffer, inputs = pickle.load(requests)
-        os.ftruncate(2, 0)  # the log holds the latest call only
-        os.lseek(2, 0, os.SEEK_SET)
+def run(flatbuffer: bytes, inputs: list[object]) -> list[bytes]:
+    """Ends the worker on any failure, which may have left the model in a bad state."""
+    try:
         outputs, status = tosa_reference_model.run(flatbuffer, inputs, tosa_level="EIGHTK")
-        if status != tosa_reference_model.GraphStatus.TOSA_VALID:
-            sys.exit(status.name)
-        pickle.dump([output.tobytes() for output in outputs], replies)
-        replies.flush()
-
-
-if __name__ == "__main__":
-    main()
+    except Exception as error:
+        sys.exit(repr(error))
+    if status != tosa_reference_model.GraphStatus.TOSA_VALID:
+        sys.exit(status.name)
+    return [output.tobytes() for output in outputs]
