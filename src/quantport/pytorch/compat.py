@@ -20,6 +20,7 @@ __all__ = [
     "MODE_DEPENDENT_LAYERS",
     "FakeTensor",
     "OpOverload",
+    "TorchDispatchMode",
     "detect_fake_mode",
     "dispatch_dump",
     "enable_python_dispatcher",
@@ -97,7 +98,7 @@ with _private("torch"):
     from torch.nn.modules.batchnorm import _NormBase
     from torch.nn.modules.dropout import _DropoutNd
     from torch.utils import _pytree as pytree
-    from torch.utils._python_dispatch import _disable_current_modes
+    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
     # Read once here, so that the functions below need no guard.
     attrgetter("_schema")(torch.ops.aten.relu.default)
@@ -154,7 +155,35 @@ def serialize_pte(program: Any, state: Any = None, **options: Any) -> bytes:
     return bytes(serialize_pte_binary(PTEFile(program, state), **options))
 
 
-# Only speed.py uses the rest, and only on the releases that it names.
+# The rest serves speed alone, and is used only on the releases in `speed.TESTED`.
+
+
+def export_fake_mode() -> Any:
+    """A mode for fake tensors, set up as `torch.export` sets up its own."""
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(
+        shape_env=ShapeEnv(tracked_fakes=[]), allow_non_fake_inputs=True, export=True
+    )
+
+
+@contextmanager
+def dispatching_as_export() -> Iterator[None]:
+    """Hands composite operators to a dispatch mode whole, and gives results export's strides."""
+    from torch.export._trace import _ignore_backend_decomps
+
+    below_autograd = torch._C._AutoDispatchBelowAutograd
+    with torch.no_grad(), _ignore_backend_decomps(), enable_python_dispatcher(), below_autograd():
+        yield
+
+
+def check_input_constraints(module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+    """Runs the one hook that `torch.export` runs on the module of an exported program."""
+    from torch.export._unlift import _check_input_constraints_pre_hook as check
+
+    if check in module._forward_pre_hooks.values():
+        check(module, args, {})
 
 
 def is_fake(value: Any) -> bool:

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from quantport.errors import QuantportError
 from quantport.pytorch.capture.archive import load
 from quantport.pytorch.capture.dialects import in_canonical_operators, is_canonical
+from quantport.pytorch.capture.direct import export_directly
 from quantport.pytorch.compat import pytree
 from quantport.pytorch.limits import check_model, check_program
 from quantport.pytorch.nodes import written_state
@@ -85,12 +86,11 @@ def capture(source: Source, example_inputs: Any = None, dynamic_shapes: Any = No
     register_kernels()
     with quick_tracing(), quiet_libraries():  # a failed trace logs its traceback
         try:
-            original = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
-            exported = original.run_decompositions({})
+            original, exported = _export(module, args, kwargs, dynamic_shapes)
             if not is_canonical(exported):
-                module = in_canonical_operators(exported)
-                exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
-                exported = exported.run_decompositions({})
+                _, exported = _export(
+                    in_canonical_operators(exported), args, kwargs, dynamic_shapes
+                )
         except QuantportError:
             raise
         except Exception as error:  # tracing runs the user's code, which may raise anything
@@ -104,6 +104,18 @@ def capture(source: Source, example_inputs: Any = None, dynamic_shapes: Any = No
         raise QuantportError("the model returns something that is no tensor. Return tensors only.")
     _detach_state(original, exported)
     return Program(original, exported, tuple(examples))
+
+
+def _export(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> tuple[ExportedProgram, ExportedProgram]:
+    """The module's program, and the functional form of that program. The two may be one."""
+    is_plain = not kwargs and dynamic_shapes is None
+    if is_plain and (program := export_directly(module, args)):
+        return program, program
+    program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+    functional = export_directly(program.module(check_guards=False), args) if is_plain else None
+    return program, functional or program.run_decompositions({})
 
 
 def _example(value: Any) -> Any:
