@@ -1,13 +1,17 @@
 """Runs generated C under checks that the ordinary engines leave out for speed."""
 
+import ctypes
 import subprocess
+from ctypes import c_int, c_uint32, c_uint64, c_void_p
 from functools import cache
 from io import BytesIO
+from pathlib import Path
 from random import Random
 
 import unicorn
 from capstone import arm
 from unicorn import arm_const
+from unicorn.unicorn_py3.unicorn import uclib
 
 from quantport.engines import CORES, Engine, toolchain
 from quantport.engines.firmware import STACK, link
@@ -15,7 +19,6 @@ from quantport.engines.timing import PER_WORD
 from quantport.engines.unicorn import Unicorn
 
 WARNINGS = "-Wall -Wextra -Werror"
-IT_STATE = 0x0600FC00
 NEEDS_ALIGNMENT = PER_WORD | {arm.ARM_INS_LDRD, arm.ARM_INS_STRD}
 
 
@@ -30,59 +33,89 @@ def strict_core(module, core_name, compiler="gcc", optimization="-O2"):
     return Engine(module, StrictUnicorn(core, firmware, module.arena_size))
 
 
+# As in memory_hook.c.
+FINDINGS = (
+    "unaligned access",
+    "read below sp",
+    "access outside the arena, the stack and the constants",
+)
+Report = ctypes.CFUNCTYPE(None, c_int, c_uint32, c_int)
+
+
+class Watch(ctypes.Structure):
+    _fields_ = (
+        ("register_functions", c_void_p * 2),
+        ("report", Report),
+        ("numbers", c_int * 4),
+        ("spans", c_uint32 * 2 * 6),
+        ("unaligned", c_uint32 * 4096),
+    )
+
+
+@cache
+def memory_hook():
+    source = Path(__file__).with_name("memory_hook.c")
+    with toolchain.build_folder() as folder:
+        command = [*toolchain.host_compiler(None), "-O1", "-shared", "-fPIC", source]
+        toolchain.call([*command, "-o", "hook.so"], folder)
+        return ctypes.CDLL(str(folder / "hook.so")).on_access
+
+
 class StrictUnicorn(Unicorn):
     def __init__(self, core, firmware, arena_size):
         super().__init__(core, firmware, arena_size)
-        self.arena_end = self.arena + arena_size
-        self.constants = [(start, start + len(data)) for start, data in firmware.sections.items()]
-        self.instruction_at = cache(lambda pc: self.decode(pc, 4)[0])
-        self.kept = [f"R{number}" for number in range(4, 12)]
+        self.arena_end, self.findings = self.arena + arena_size, []
+        kept = [f"R{number}" for number in range(4, 12)]
         if core.name != "cortex-m0plus":
-            self.kept += [f"S{number}" for number in range(16, 32)]
-        self.cpu.hook_add(unicorn.UC_HOOK_MEM_READ | unicorn.UC_HOOK_MEM_WRITE, self.check_access)
+            kept += [f"S{number}" for number in range(16, 32)]
+        self.kept = {name: Random(name).getrandbits(32) for name in kept}
         self.write(STACK.start, Random(0).randbytes(len(STACK)))
 
+        constants = [(start, start + len(data)) for start, data in firmware.sections.items()]
+        self.watch = Watch(
+            tuple(ctypes.cast(f, c_void_p) for f in (uclib.uc_reg_read, uclib.uc_reg_write)),
+            Report(self.report),
+            (*map(number_of, ("CPSR", "PC", "SP")), unicorn.UC_MEM_READ),
+            ((self.arena, self.arena_end), (STACK.start, STACK.stop), *constants),
+        )
+        kinds, everywhere = unicorn.UC_HOOK_MEM_READ | unicorn.UC_HOOK_MEM_WRITE, (1, 0)
+        hook = ctypes.byref(ctypes.c_size_t()), kinds, memory_hook(), ctypes.byref(self.watch)
+        assert uclib.uc_hook_add(self.cpu._uch, *hook, *map(c_uint64, everywhere)) == 0
+
     def register(self, name):
-        return self.cpu.reg_read(getattr(arm_const, f"UC_ARM_REG_{name}"))
+        return self.cpu.reg_read(number_of(name))
 
     def call(self, function):
-        before = {name: Random(name).getrandbits(32) for name in self.kept}
-        for name, value in before.items():
-            self.cpu.reg_write(getattr(arm_const, f"UC_ARM_REG_{name}"), value)
-        result = super().call(function)
-        before["SP"] = STACK.stop
+        for name, value in self.kept.items():
+            self.cpu.reg_write(number_of(name), value)
+        try:
+            result = super().call(function)
+        finally:
+            self.judge_findings()
+        before = self.kept | {"SP": STACK.stop}
         changed = [name for name, value in before.items() if self.register(name) != value]
         assert not changed, f"{function} does not keep {', '.join(changed)}"
         return result
 
-    def check_access(self, cpu, kind, address, size, _value, _data):
-        # To call a memory hook, Unicorn saves the state of an IT block, and then never clears it:
-        # the instructions after the next branch would be conditional.
-        if (status := cpu.reg_read(arm_const.UC_ARM_REG_CPSR)) & IT_STATE:
-            cpu.reg_write(arm_const.UC_ARM_REG_CPSR, status & ~IT_STATE)
-        if address % min(size, 4):
-            instruction = self.instruction_at(self.register("PC"))
-            if self.core.name == "cortex-m0plus" or instruction.id in NEEDS_ALIGNMENT:
-                self.fail("unaligned access", address, size)
-        if self.arena <= address <= self.arena_end - size:
-            return
-        if address in STACK:
-            # A push writes before it moves sp, so it is the read that shows a value kept below.
-            if kind == unicorn.UC_MEM_READ and address < self.register("SP"):
-                self.fail("read below sp", address, size)
-            return
-        for start, end in self.constants:
-            if start <= address <= end - size and kind == unicorn.UC_MEM_READ:
-                return
-        self.fail("access outside the arena, the stack and the constants", address, size)
+    def report(self, finding, address, size):
+        """Only notes the finding, since an exception would not pass through the C."""
+        self.findings.append((FINDINGS[finding], address, size, self.register("PC")))
+        if FINDINGS[finding] != "unaligned access":
+            self.cpu.emu_stop()
 
-    def fail(self, what, address, size):
-        pc = self.register("PC")
-        instruction = self.instruction_at(pc)
-        raise AssertionError(
-            f"{what}: {size} bytes at {address:#x} (the arena is {self.arena:#x} to "
-            f"{self.arena_end:#x}), by `{instruction.mnemonic} {instruction.op_str}` at {pc:#x}"
-        )
+    def judge_findings(self):
+        while self.findings:
+            what, address, size, pc = self.findings.pop(0)
+            instruction = self.decode(pc, 4)[0]
+            traps = self.core.name == "cortex-m0plus" or instruction.id in NEEDS_ALIGNMENT
+            assert what == "unaligned access" and not traps, (
+                f"{what}: {size} bytes at {address:#x} (the arena is {self.arena:#x} to "
+                f"{self.arena_end:#x}), by `{instruction.mnemonic} {instruction.op_str}` at {pc:#x}"
+            )
+
+
+def number_of(register):
+    return getattr(arm_const, f"UC_ARM_REG_{register}")
 
 
 MAIN = """\
@@ -91,6 +124,7 @@ MAIN = """\
 #include <stdlib.h>
 #include "{name}.h"
 
+__attribute__((no_sanitize("address", "undefined"))) /* slow to instrument, and not under test */
 int main(void) {{
     void *arena;
     if (posix_memalign(&arena, 16, {arena_size})) return 2;
@@ -123,7 +157,7 @@ def run_sanitized(module, calls, compiler="gcc", optimization="-O1"):
         writes="\n".join(f"fwrite({f}(arena), 1, {n}, stdout);" for f, n in outputs),
     )
     assert all(tuple(map(len, call)) == tuple(module.input_sizes) for call in calls)
-    flags = f"-std=c99 -g {optimization} {WARNINGS} -fno-sanitize-recover=all".split()
+    flags = f"-std=c99 -g1 {optimization} {WARNINGS} -fno-sanitize-recover=all".split()
     flags.append("-fsanitize=address,undefined,float-cast-overflow")
     with toolchain.build_folder() as folder:
         (folder / "test-main.c").write_text(main)
