@@ -1,109 +1,103 @@
-"""What is left of a model after the passes, and that they change no bit."""
+"""The passes together."""
+
+# ruff: noqa: E501 (a line of IR is one node)
+
+import cProfile
 
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
-from torch import nn
 
-import quantport as qp
 from quantport import ir
 from quantport.passes import optimize
-from quantport.pytorch.capture import capture
-from quantport.pytorch.walk import lower
-from support.lowering import int8_weight, rounded
-from support.quantized import Lambda
+from quantport.passes.rewriting import remove_dead_nodes
+from support.ir_text import check, parse
 
 
-def steps(quantized, x):
-    """The operators that do work."""
-    before = lower(capture(quantized, (x,))).graph
-    after = optimize(before)
-    tensor = before.inputs[0].tensor
-    data = [np.random.default_rng(0).integers(-128, 128, tensor.shape).astype(tensor.dtype)]
-    for expected, actual in zip(
-        *(ir.Interpreter(g).run(data) for g in (before, after)), strict=True
-    ):
-        assert np.array_equal(expected, actual)
-    names = (type(node.op).__name__ for node in after.nodes)
-    return " ".join(name for name in names if name != "Reshape")
+def test_a_lowered_classifier_is_left_with_its_two_layers():
+    check(
+        optimize,
+        """
+        input %0: int8[1,3,3,2]
+        %1: int8[1,2,3,3] = transpose(%0, order=(0, 3, 1, 2))
+        %2: int8[1,2,4,3] = pad(%1, padding=((0, 0), (0, 0), (1, 0), (0, 0)), value=0)
+        %3: int8[1,4,3,2] = transpose(%2, order=(0, 2, 3, 1))
+        %4: int8[1,4,3,5] = conv(%3, weight=int8[5,1,1,2], rescale=(dtype=int8))
+        %5: int8[1,5,4,3] = transpose(%4, order=(0, 3, 1, 2))
+        %6: int8[1,5,4,3] = map(%5, body={maximum($0, 0)})
+        %7: int8[1,60] = reshape(%6, shape=(1, 60))
+        %8: int8[1,1,1,60] = reshape(%7, shape=(1, 1, 1, 60))
+        %9: int32[1,1,1,4] = conv(%8, weight=int8[4,1,1,60])
+        output %9
+        """,
+        """
+        input %0: int8[1,3,3,2]
+        %1: int8[1,4,3,5] = conv(%0, weight=int8[5,1,1,2], window=(padding=((1, 0), (0, 0))), rescale=(dtype=int8, low=0, high=127))
+        %2: int8[1,1,1,60] = reshape(%1, shape=(1, 1, 1, 60))
+        %3: int32[1,1,1,4] = conv(%2, weight=int8[4,1,1,60])
+        output %3
+        """,
+    )
 
 
-def image(*shape):
-    return torch.randn(shape).contiguous(memory_format=torch.channels_last)
+def test_a_node_is_dead_unless_an_output_or_a_state_needs_it():
+    check(
+        remove_dead_nodes,
+        """
+        input %0: int8[4]
+        state %1: int8[4] = int8[4]
+        %2: int8[4] = map(%0, body={minimum($0, 0)})
+        %3: int32[4] = map(%2, body={int32($0)})
+        %4: int8[4] = map(%0, %1, body={maximum($0, $1)})
+        update %1 = %4
+        output %1
+        """,
+        """
+        input %0: int8[4]
+        state %1: int8[4] = int8[4]
+        %2: int8[4] = map(%0, %1, body={maximum($0, $1)})
+        update %1 = %2
+        output %1
+        """,
+    )
 
 
-def conv(inputs=4, outputs=4, kernel=3, padding=1):
-    return nn.Conv2d(inputs, outputs, kernel, padding=padding)
+LOOP = """
+    input %0: int8[2]
+    output %0
+    """
 
 
-def residual(self, x):
-    return self.b(torch.cat([F.relu(self.a(x) + x), x], 1)[:, 1:5].softmax(1)).mean(2)
+def convolution(b, x):
+    rescale = ir.Rescale.by([0.01] * 2, ir.INT8)
+    conv = ir.Conv(
+        np.ones((2, 1, 1, 2), np.int8), np.zeros(2, np.int64), ir.Window(), 1, 0, rescale
+    )
+    y = b.add(conv, b.transpose(b.reshape(x, (1, 2, 2, 1)), (0, 2, 3, 1)))
+    return b.reshape(b.map(lambda y: y.maximum(0), b.transpose(y, (0, 3, 1, 2))), (2, 2))
 
 
-CASES = {
-    "only the ends of a channels-first model are transposed": (
-        lambda: nn.Sequential(conv(), nn.ReLU(), nn.MaxPool2d(2), conv()),
-        lambda: torch.randn(1, 4, 6, 6),
-        "Transpose Conv Pool Conv Transpose",
-    ),
-    "a flatten moves into the weights after it": (
-        lambda: nn.Sequential(conv(), nn.Flatten(), nn.Linear(80, 3)),
-        lambda: image(2, 4, 4, 5),
-        "Conv Conv",
-    ),
-    "an unflatten moves into the weights before it": (
-        lambda: nn.Sequential(nn.Linear(5, 24), nn.Unflatten(1, (4, 2, 3)), conv(outputs=1)),
-        lambda: torch.randn(2, 5),
-        "Conv Conv",
-    ),
-    "padding joins the window": (
-        lambda: nn.Sequential(nn.ZeroPad2d((0, 1, 2, 0)), conv(outputs=1)),
-        lambda: torch.randn(1, 4, 5, 5),
-        "Transpose Conv",
-    ),
-    "so does a signal's causal padding": (
-        lambda: nn.Sequential(nn.ConstantPad1d((4, 0), 0), nn.Conv1d(1, 4, 5), nn.Conv1d(4, 1, 3)),
-        lambda: torch.randn(1, 1, 9),
-        "Conv Conv",
-    ),
-    "padding with another value stays": (
-        lambda: nn.Sequential(nn.ConstantPad2d(1, 0.5), conv(outputs=1)),
-        lambda: image(1, 4, 5, 5),
-        "Pad Conv",
-    ),
-    "operators that work in any order follow the convolutions": (
-        lambda: Lambda(residual, a=conv(), b=conv(outputs=1)),
-        lambda: image(1, 4, 5, 6),
-        "Conv Map Map Concat Slice Reduce Reduce Map Map Conv Reduce",
-    ),
-    "tokens made of pixels need no transpose": (
-        lambda: Lambda(lambda s, x: s.b(s.a(x).flatten(2).mT), a=conv(), b=nn.Linear(4, 3)),
-        lambda: image(1, 4, 5, 6),
-        "Conv Conv",
-    ),
-}
+def reshaped_maps(b, x):
+    for shape in (4,), (2, 2):
+        x = b.map(lambda y: y.maximum(0), b.reshape(x, shape))
+    return x
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_steps(name):
-    model, x, expected = CASES[name]
-    model, x = model().eval(), x()
-    assert steps(qp.quantize(model, [x]), x) == expected
+def loop(b, x):
+    return b.map(lambda y: y.maximum(0), b.add(ir.Scan(parse(LOOP), carried=0), x))
 
 
-def test_a_clamp_between_equal_grids_joins_the_layer_before():
-    weight = int8_weight(torch.randn(6, 5))
+@pytest.mark.parametrize("layer", [convolution, reshaped_maps, loop])
+def test_the_work_grows_linearly(layer):
+    """Counts function calls, which unlike seconds are the same on every machine."""
 
-    def forward(_, x):
-        return rounded(rounded(F.linear(rounded(x, 0.02), weight()), 0.05).relu(), 0.05)
+    def calls(layers):
+        x = ir.Tensor((2, 2), ir.INT8)
+        b = ir.Builder(ir.Graph([ir.Port(x)]))
+        for _ in range(layers):
+            x = layer(b, x)
+        b.graph.outputs = [ir.Port(x)]
+        with cProfile.Profile() as profile:
+            optimize(b.graph)
+        return sum(entry.callcount for entry in profile.getstats())
 
-    assert steps(Lambda(forward), torch.randn(7, 5)) == "Conv"
-
-
-def test_elementwise_layers_share_a_loop():
-    def forward(_, x):
-        x = rounded(x, 0.02)
-        return rounded(rounded(x.sigmoid(), 0.01) * x, 0.02)
-
-    assert steps(Lambda(forward), torch.randn(7, 5)) == "Map"
+    assert calls(72) < 3.3 * calls(24)
