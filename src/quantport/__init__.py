@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from quantport.errors import QuantportError
-from quantport.pytorch.quiet import quiet_libraries
 
 if TYPE_CHECKING:
     from quantport.api import Artifact, compile
@@ -39,6 +38,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'quantport' has no attribute {name!r}")
+    from quantport.pytorch.quiet import quiet_libraries
+
     with quiet_libraries():
         return getattr(import_module(f"quantport.{_HOMES[name]}"), name)
 

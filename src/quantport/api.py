@@ -3,27 +3,28 @@
 import os
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from torch import fx
-from torch.export import ExportedProgram
+import numpy as np
 
+from quantport import ir
 from quantport.errors import QuantportError
-from quantport.pytorch.capture import Program, Source, capture, is_quantized, load
-from quantport.pytorch.compat import pytree
-from quantport.pytorch.conversion import from_device, to_device
-from quantport.pytorch.origins import Snapshot, origin_of
-from quantport.report import Report, Verification, check_fit, summarize, verify
-from quantport.targets import find_target
+from quantport.formats.samples import SampleReader, Slot
+from quantport.report import Report, Verification, check_fit, summarize
+from quantport.targets import Target, find_target
+from quantport.targets.extras import require_extra
+from quantport.targets.integer import IntegerBuild
 from quantport.targets.interface import Build, Request
 from quantport.targets.libraries import as_library
+from quantport.verify import Judge, verify
+from quantport.verify.reference import ReferenceJudge
 
 
 def compile(
-    source: Source,
+    source: Any,
     example_inputs: Any = None,
     *,
     target: str,
@@ -34,6 +35,7 @@ def compile(
 ) -> "Artifact":
     """Compiles a quantized module, an `ExportedProgram` or a `.pt2` file for `target`.
 
+    The source may also be an `ir.Model`, whose artifact takes and returns NumPy arrays.
     `name` prefixes the files and the C symbols. `integer_only` refuses a model with float
     arithmetic left. `dynamic_shapes` is as in `torch.export`. `options` are the target's own.
     """
@@ -47,21 +49,23 @@ def compile(
         raise QuantportError(
             f"target {target!r} has no option {unknown[0]!r}. Its options: {known}."
         )
-    program = capture(source, example_inputs, dynamic_shapes)
-    build = backend.build(Request(program, target, name, options))
+    if backend.extra:
+        require_extra(backend.extra, f"target {target!r}")
+    opened = _open(source, example_inputs, dynamic_shapes)
+    build = opened.build(backend, Request(target, name, options))
     if integer_only and build.float_layers:
         raise QuantportError(
             f"these layers compute in float: {', '.join(build.float_layers)}. Quantize the model "
             "with quantport.quantize, or compile it without integer_only."
         )
-    return Artifact(build, origin_of(source))
+    return Artifact(opened, build)
 
 
 class Artifact:
     """A model compiled for one target. Calling it runs that target's engine."""
 
-    def __init__(self, build: Build, origin: Snapshot | None) -> None:
-        self._program, self._build, self._origin = build.request.program, build, origin
+    def __init__(self, source: "Source", build: Build) -> None:
+        self._source, self._build = source, build
         self._verification: Verification | None = None
         self._report: Report | None = None
         self.name, self.target = build.request.name, build.request.target
@@ -71,32 +75,27 @@ class Artifact:
         return f"<quantport.Artifact {self.name!r} for {self.target}>"
 
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
-        """Takes and returns what the PyTorch model does. State carries over until `reset`."""
-        given = self._program.flat_inputs(inputs, keywords)
+        """Takes and returns what the model does. State carries over until `reset`."""
+        given = self._source.flat_inputs(inputs, keywords)
         if len(given) != len(self.inputs):
             names = ", ".join(spec.name for spec in self.inputs)
             raise QuantportError(
                 f"the model takes {len(self.inputs)} inputs ({names}), not {len(given)}."
             )
-        results = self._build.run(list(map(to_device, given, self.inputs)))
-        outputs = map(from_device, results, self.outputs, self._program.output_dtypes)
-        return pytree.tree_unflatten(outputs, self._program.exported.call_spec.out_spec)
+        return self._source.run(self._build, given)
 
     def reset(self) -> None:
         """Restores the state that the model had when it was compiled."""
         self._build.reset()
 
-    def verify(
-        self, samples: Any, *, float_model: Source | None = None, labels: Any = None
-    ) -> Verification:
+    def verify(self, samples: Any, *, float_model: Any = None, labels: Any = None) -> Verification:
         """Compares the float model, the quantized one and the target, layer by layer.
 
         The samples run in order from the initial state, and the model is reset afterwards.
         `float_model` is needed only if the source did not come straight from `quantize`, and
         `labels` only if the samples hold none. Later reports include the result.
         """
-        origin = self._origin if float_model is None else _float_origin(float_model, self._program)
-        self._verification = verify(self._build, samples, origin, labels)
+        self._verification = verify(self._source.judge(self._build, float_model), samples, labels)
         return self._verification
 
     def report(self) -> Report:
@@ -134,16 +133,77 @@ class Artifact:
             return replace(known, verification=self._verification)
 
 
-def _float_origin(model: Source, program: Program) -> Snapshot:
-    if isinstance(model, str | os.PathLike):
-        model = load(model)
-    if not isinstance(model, ExportedProgram):
-        if getattr(model, "training", False) and not isinstance(model, fx.GraphModule):
-            raise QuantportError("the float model is in training mode. Call model.eval() first.")
-        model = capture(model, program.original.example_inputs[0]).original
-    if is_quantized(model):
-        raise QuantportError("the float model is quantized. Give the model that it was made from.")
-    return Snapshot.of(model)
+class Source(Protocol):
+    """Where a model came from, which decides how it is called and what judges its results."""
+
+    def build(self, target: Target, request: Request) -> Build: ...
+
+    def flat_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The user's arguments in the order of the input ports."""
+
+    def run(self, build: Build, inputs: Sequence[Any]) -> Any:
+        """Converts the inputs for the ports, runs `build`, and returns what the model would."""
+
+    def judge(self, build: Build, float_model: Any) -> Judge: ...
+
+
+class ArraySource:
+    """An `ir.Model`. It takes and returns NumPy arrays of its ports' types: one, or a tuple."""
+
+    def __init__(self, model: ir.Model) -> None:
+        try:
+            ir.verify(model.graph)
+        except ir.InvalidGraph as error:
+            raise QuantportError(f"the model breaks a rule of the IR: {error}.") from None
+        self.model = model
+
+    def build(self, target: Target, request: Request) -> Build:
+        if target.is_exporter:
+            raise QuantportError(
+                f"target {request.target!r} takes only PyTorch models. Choose a C, TOSA or "
+                "Ethos-U target."
+            )
+        return target.build(self.model, request)
+
+    def flat_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        names = [port.name for port in self.model.graph.inputs[len(args) :]]
+        if kwargs and set(kwargs) != set(names):
+            raise QuantportError(
+                f"the keywords {', '.join(kwargs)} do not suit the model. After {len(args)} "
+                f"positional inputs it takes: {', '.join(names) or 'nothing'}."
+            )
+        return [*args, *(kwargs[name] for name in names if kwargs)]
+
+    def run(self, build: Build, inputs: Sequence[Any]) -> np.ndarray | tuple[np.ndarray, ...]:
+        arrays = []
+        for x, spec, port in zip(inputs, build.inputs, self.model.graph.inputs, strict=True):
+            slot = Slot(port.name, port.logical_shape, port.tensor.dtype)
+            arrays.append(SampleReader().converted(x, slot, "the call"))
+            spec.check_shape(arrays[-1].shape)
+        outputs = tuple(np.array(y, order="C") for y in build.run(arrays))
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def judge(self, build: Build, float_model: Any) -> Judge:
+        if float_model is not None:
+            raise QuantportError(
+                "an ir.Model has no float model to compare with. Omit float_model."
+            )
+        assert isinstance(build, IntegerBuild)
+        return ReferenceJudge(build)
+
+
+def _open(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Source:
+    if isinstance(source, ir.Model):
+        if example_inputs is not None or dynamic_shapes is not None:
+            raise QuantportError(
+                "an ir.Model has the shapes of its ports. Omit example_inputs and dynamic_shapes."
+            )
+        return ArraySource(source)
+    from quantport.pytorch.quiet import quiet_libraries
+
+    with quiet_libraries():
+        from quantport.pytorch.source import TorchSource
+    return TorchSource(source, example_inputs, dynamic_shapes)
 
 
 def _write_all(directory: Path, files: Mapping[str, bytes]) -> list[Path]:

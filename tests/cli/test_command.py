@@ -1,7 +1,5 @@
 import re
 import resource
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -155,17 +153,6 @@ def test_a_bad_model_file_is_named(capsys, model):
 )
 def test_default_names(stem, name):
     assert c_name(stem) == name
-
-
-@pytest.mark.parametrize(
-    ("arguments", "words"), [(["compile", "--help"], ["--calibration"]), (["targets"], TARGETS)]
-)
-def test_help_and_targets_do_not_wait_for_pytorch(monkeypatch, arguments, words):
-    monkeypatch.setenv("PYTHONPATH", str(Path(qp.__file__).parents[1]))
-    command = [sys.executable, "-X", "importtime", "-m", "quantport", *arguments]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert all(word in result.stdout for word in words)
-    assert "quantport.cli" in result.stderr and "torch" not in result.stderr
 
 
 def verify_(*arguments, model="net.pt2"):

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from quantport import QuantportError
-from quantport.pytorch.samples import shaped_like
+from quantport.pytorch.samples import Slot, batches, items
 
 DATA = torch.arange(30.0).view(5, 2, 3)
 ARRAY = DATA.numpy()
@@ -12,8 +12,9 @@ ONE = (torch.zeros(1, 2, 3),)
 TWO = (torch.zeros(1, 2, 3), torch.zeros(1, dtype=torch.int32))
 
 
-def gathered(samples, examples=ONE, **options):
-    tuples = list(shaped_like(samples, examples, **options))
+def gathered(samples, examples=ONE):
+    slots = [Slot(name, x.shape, x.dtype) for name, x in zip("xk", examples, strict=False)]
+    tuples = list(batches(items(samples, [slot.name for slot in slots], "samples"), slots))
     for inputs in tuples:
         assert [(x.shape, x.dtype) for x in inputs] == [(x.shape, x.dtype) for x in examples]
     return [torch.cat(column) for column in zip(*tuples, strict=True)]
@@ -55,10 +56,10 @@ def test_several_inputs(samples):
     assert torch.equal(first, DATA) and second.tolist() == [0, 1, 2, 3, 4]
 
 
-def test_the_layout_is_the_examples():
-    example = torch.zeros(1, 3, 4, 4).contiguous(memory_format=torch.channels_last)
-    ((x,),) = shaped_like(torch.randn(1, 3, 4, 4), (example,))
-    assert x.stride() == example.stride()
+def test_the_layout_of_the_samples_is_kept():
+    images = torch.randn(4, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+    (rows,) = gathered(images, (torch.zeros(2, 3, 4, 4),))
+    assert rows.stride() == images.stride()
 
 
 def folder(path):
@@ -83,7 +84,7 @@ def folder(path):
 )
 def test_files(tmp_path, name, save):
     save(tmp_path / name)
-    assert torch.equal(gathered(tmp_path / name, names=["x"])[0], DATA)
+    assert torch.equal(gathered(tmp_path / name)[0], DATA)
 
 
 def truncated(path):

@@ -11,13 +11,12 @@ import torch
 from torch import nn
 
 import quantport as qp
-from quantport.pytorch.capture import capture
+from quantport import ir
 from quantport.report import check_fit, summarize
 from quantport.report.page.drawing import boxes
 from quantport.targets.interface import Buffer, Costs, LayerCost, Request, TensorSpec
 from support.quantized import Lambda
 
-PROGRAM = capture(nn.Identity(), (torch.zeros(1, 3),))
 KNOWN = Costs(
     "Not measured.",
     [LayerCost("stem.0", "conv", np.int64(12000), 300, 2048), LayerCost("head", "softmax")],
@@ -37,8 +36,9 @@ def report(measure=True, costs=None, float_layers=()):
     build = SimpleNamespace(
         inputs=[TensorSpec("x", (1, 3), torch.int8, 0.5, -128)],
         outputs=[TensorSpec("y", (), torch.float32)],
+        layer_table=[ir.Layer("x", "input", (1, 3)), ir.Layer("y", "output", (), (0,))],
         float_layers=float_layers,
-        request=Request(PROGRAM, "cortex-m4", "kws"),
+        request=Request("cortex-m4", "kws"),
         costs=lambda measure: costs or (MEASURED if measure else KNOWN),
     )
     return summarize(build, measure)

@@ -8,9 +8,8 @@ from importlib.metadata import version
 
 from quantport.cli import compile, doctor, ops, targets, verify
 from quantport.errors import QuantportError
-from quantport.pytorch.quiet import quiet_libraries
 
-# Each has a docstring for --help, `add_arguments(parser)` and `run(arguments) -> exit status`.
+# Each has a docstring for --help, `run(arguments) -> exit status`, and any `add_arguments`.
 _SUBCOMMANDS = {
     "compile": compile,
     "verify": verify,
@@ -22,6 +21,8 @@ _SUBCOMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command and returns its exit status."""
+    from quantport.pytorch.quiet import quiet_libraries
+
     arguments = _parser().parse_args(argv)
     try:
         with nullcontext() if arguments.debug else quiet_libraries():
@@ -54,7 +55,8 @@ def _parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in _SUBCOMMANDS.items():
         subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.add_arguments(subparser)
+        if hasattr(module, "add_arguments"):
+            module.add_arguments(subparser)
         subparser.add_argument(
             "--debug", action="store_true", help="show tracebacks and the libraries' warnings"
         )

@@ -4,16 +4,12 @@ import re
 import unicodedata
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import quantport as qp
 from quantport.cli.terminal import note, working
 from quantport.errors import QuantportError
 from quantport.targets import TARGETS, find_target
-
-if TYPE_CHECKING:
-    from torch.export import ExportedProgram
-    from torch.fx import GraphModule
 
 _TARGET_OPTIONS = dict.fromkeys(option for target in TARGETS.values() for option in target.options)
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -54,7 +50,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def build(arguments: Namespace, samples: Path | None = None) -> "qp.Artifact":
     """A float model is calibrated on `samples` if there is no other data."""
-    # What can be refused is, before the seconds that PyTorch takes to load.
+    # Bad arguments are refused first, since PyTorch takes seconds to load.
     target = find_target(arguments.target)
     options = {x: value for x in _TARGET_OPTIONS if (value := getattr(arguments, x)) is not None}
     for option in sorted(options.keys() - target.options):
@@ -64,15 +60,15 @@ def build(arguments: Namespace, samples: Path | None = None) -> "qp.Artifact":
         if not nearest.is_dir():
             raise QuantportError(f"{nearest} is a file; give --output a folder")
     with working(f"Loading {arguments.model}"):
-        from quantport.cli.programs import examples_of, with_tensor_inputs
         from quantport.pytorch import capture
         from quantport.pytorch.origins import remember_origin
+        from quantport.pytorch.programs import examples_of, with_tensor_inputs
 
         program = capture.load(arguments.model)
+        examples = examples_of(program)
     if not capture.is_quantized(program):
-        module = with_tensor_inputs(
-            _quantized(program, arguments.calibration or samples, arguments)
-        )
+        data = arguments.calibration or samples
+        module = with_tensor_inputs(_quantized(program, examples, data, arguments))
         remember_origin(module, program)
     else:
         module = with_tensor_inputs(program.module(check_guards=False))
@@ -81,7 +77,7 @@ def build(arguments: Namespace, samples: Path | None = None) -> "qp.Artifact":
     with working(f"Compiling for {arguments.target}"):
         artifact = qp.compile(
             module,
-            examples_of(program),
+            examples,
             target=arguments.target,
             name=c_name(arguments.model.stem) if arguments.name is None else arguments.name,
             integer_only=arguments.integer_only,
@@ -111,15 +107,11 @@ def c_name(stem: str) -> str:
     return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
 
 
-def _quantized(
-    program: "ExportedProgram", data: Path | None, arguments: Namespace
-) -> "GraphModule":
-    from quantport.cli.programs import examples_of
-
+def _quantized(program: Any, examples: Any, data: Path | None, arguments: Namespace) -> Any:
     options = _quantizing_options(arguments)
     if data is None and arguments.scheme == "8da4w" and not arguments.override:
         with working("Quantizing the weights"):  # it has no ranges to calibrate
-            return qp.quantize(program, [examples_of(program)], **options)
+            return qp.quantize(program, [examples], **options)
     if data is None:
         raise QuantportError(
             f"{arguments.model} is a float model; give typical inputs with --calibration DATA, "

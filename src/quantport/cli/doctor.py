@@ -1,6 +1,6 @@
 """Say which targets can be built and run here, and what the rest lack."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections import defaultdict
 from importlib.metadata import version
 from platform import python_version
@@ -8,10 +8,6 @@ from platform import python_version
 from quantport.errors import QuantportError
 from quantport.targets import TARGETS
 from quantport.targets.extras import install_command, is_installed
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    """It takes none."""
 
 
 def run(arguments: Namespace) -> int:

@@ -1,10 +1,10 @@
 """List the quantized operators, and what each target does with them."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Sequence
 
 _TARGETS = ("c, cortex-*", "tosa, ethos-*", "onnx", "executorch", "cadence")
-# For each form that a call can take, its fate on each of those.
+# For each form that a call can take, what each of these targets does with it.
 _FATES = {
     "STATIC": ("yes", "yes", "yes", "yes", "yes"),
     "WEIGHTS": ("weights", "weights", "yes", "yes", "weights"),
@@ -12,10 +12,6 @@ _FATES = {
     "DYNAMIC": ("in float", "no", "yes", "yes", "no"),
     "FLOAT": ("in float", "no", "yes", "yes", "in float"),
 }
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    """It takes none."""
 
 
 def run(arguments: Namespace) -> int:

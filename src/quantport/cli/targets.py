@@ -1,12 +1,8 @@
 """List the targets."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 
 from quantport.targets import TARGETS
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    """It takes none."""
 
 
 def run(arguments: Namespace) -> int:

@@ -1,5 +1,6 @@
 """Converts between PyTorch's view of an input or output and the device's."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,21 +8,22 @@ import torch
 from torch import Tensor
 
 from quantport.errors import QuantportError
+from quantport.pytorch.capture import Program
 from quantport.pytorch.samples import as_tensor
-from quantport.targets.interface import TensorSpec
+from quantport.targets.interface import Build, TensorSpec
+
+
+def encoded(build: Build, inputs: Sequence[Any]) -> list[np.ndarray]:
+    return list(map(to_device, inputs, build.inputs))
+
+
+def decoded(program: Program, build: Build, results: Sequence[np.ndarray]) -> list[Tensor]:
+    return list(map(from_device, results, build.outputs, program.output_dtypes))
 
 
 def to_device(given: Any, spec: TensorSpec) -> np.ndarray:
-    x = as_tensor(given, f"input {spec.name!r}").detach().cpu()
-    fixed = (
-        isinstance(size, int) and size != got
-        for size, got in zip(spec.shape, x.shape, strict=False)
-    )
-    if x.dim() != len(spec.shape) or any(fixed):
-        raise QuantportError(
-            f"input {spec.name!r} has shape {tuple(x.shape)}, but the model was compiled for "
-            f"{spec.shape}. Pass that shape, or compile with another example."
-        )
+    x = as_tensor(given, f"input {spec.name!r}")
+    spec.check_shape(x.shape)
     is_real = spec.scale is not None or spec.dtype.is_floating_point
     if x.is_floating_point() != is_real:
         wanted = "floats" if is_real else "integers"

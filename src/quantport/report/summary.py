@@ -2,18 +2,14 @@
 
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from quantport.pytorch.compat import pytree
 from quantport.report import page
-from quantport.report.agreement import walked_graph
 from quantport.report.outline import Block, outline
-from quantport.report.text import number, paragraph, table, type_name
+from quantport.report.text import number, paragraph, table
 from quantport.report.verification import Verification
 from quantport.targets.interface import Buffer, Build, LayerCost, TensorSpec
 
@@ -87,20 +83,22 @@ class Report:
         return "\n".join(filter(None, parts))
 
     def to_json(self) -> str:
-        facts: dict[str, Any] = {"version": FORMAT_VERSION, **asdict(self)}
+        facts = {"version": FORMAT_VERSION, **_plain(self)}
         if self.verification is not None:
             facts["verification"] = {"ok": self.verification.ok, **facts["verification"]}
-        return json.dumps(pytree.tree_map(_plain, facts), indent=2) + "\n"
+            del facts["verification"]["judge"]  # which this version of the format lacks
+        return json.dumps(facts, indent=2) + "\n"
 
     def to_html(self) -> str:
-        return page.render(self)
+        keys = [column.key for column in self.columns()]
+        return page.render(self, page.rows(self.graph, self.layers, keys, self.verification))
 
     def totals(self) -> list[tuple[Figure, str]]:
         values = ((figure, getattr(self, figure.key)) for figure in _TOTALS)
         return [(figure, number(value)) for figure, value in values if value is not None]
 
     def columns(self) -> list[Figure]:
-        return [figure for figure in _BY_LAYER if any(_values(self.layers, figure))]
+        return [figure for figure in _BY_LAYER if any(getattr(x, figure.key) for x in self.layers)]
 
     def float_note(self) -> str:
         return f"Left in float: {', '.join(self.float_layers)}." if self.float_layers else ""
@@ -124,19 +122,21 @@ def summarize(build: Build, measure: bool = True) -> Report:
         outputs=tuple(build.outputs),
         layers=tuple(costs.layers),
         float_layers=tuple(build.float_layers),
-        graph=outline(walked_graph(build), [step.layer for step in costs.layers]),
+        graph=outline(build.layer_table, [step.layer for step in costs.layers]),
         buffers=tuple(costs.buffers),
     )
 
 
-def _values(layers: Sequence[LayerCost], figure: Figure) -> list[int]:
-    return [getattr(layer, figure.key) or 0 for layer in layers]
-
-
 def _plain(value: Any) -> Any:
-    """In JSON's terms, which have no infinity."""
-    if isinstance(value, np.generic):
+    """`value` in JSON's terms, which have no infinity."""
+    if isinstance(value, TensorSpec):
+        value = value.describe()
+    elif is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    elif isinstance(value, np.generic):
         value = value.item()
-    if isinstance(value, torch.dtype):
-        return type_name(value)
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value

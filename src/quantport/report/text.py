@@ -46,7 +46,3 @@ def difference_text(difference: float, step: float | None) -> str:
 
 def number(value: int | None) -> str:
     return "-" if value is None else f"{value:,}"
-
-
-def type_name(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")

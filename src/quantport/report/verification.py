@@ -34,9 +34,9 @@ class OutputResult:
     """End to end, so the differences of all layers have added up."""
 
     name: str
-    quantizing: Agreement  # the quantized model against the float one
+    quantizing: Agreement | None  # the quantized model against the float one, if that is known
     exporting: Agreement  # the target against the quantized model
-    total: Agreement  # the target against the float model
+    total: Agreement | None  # the target against the float model
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class LayerResult:
     name: str
     bits: int | None  # of its result; None if that is not rounded
     quantizing: Agreement  # against the float model, with the errors of all earlier layers
-    exporting: Agreement | None  # the target's layer against PyTorch's, on the same input
+    exporting: Agreement | None  # the target's layer against the judge's, on the same input
     shares: Mapping[str, float]  # of the outputs' noise: from `weights`, `rounding`, `clipping`
     saturated: float | None  # the fraction of its values that lie outside its range
     range_used: float | None
@@ -60,7 +60,7 @@ class Accuracy:
     """The fraction of the labels that each version of the model has right."""
 
     labels: int
-    original: float
+    original: float | None
     quantized: float
     target: float
 
@@ -72,7 +72,7 @@ class Advice:
     options: Mapping[str, Any]  # for `quantize`; empty if no option does it
 
     def spellings(self) -> Iterator[str]:
-        """Its options in Python, and for the command."""
+        """Each option as Python spells it, and as the command does."""
         for name, value in self.options.items():
             yield f"{name}={value!r}"
             if name == "overrides":
@@ -100,6 +100,7 @@ class Verification:
     advice: tuple[Advice, ...]
     has_float_model: bool
     notes: tuple[str, ...]  # on how it was done
+    judge: str = "the quantized PyTorch model"  # what the target was compared with
 
     @property
     def ok(self) -> bool:
@@ -134,7 +135,7 @@ class Verification:
 
     def verdict(self) -> str:
         nouns = ("batch", "batches") if self.is_batched else ("sample", "samples")
-        model = f"the quantized PyTorch model on {self.samples:,} {nouns[self.samples != 1]}"
+        model = f"{self.judge} on {self.samples:,} {nouns[self.samples != 1]}"
         if self.departure is None:
             return f"OK: the target agrees with {model}."
         layer = self.departure.layer
@@ -149,8 +150,9 @@ class Verification:
         found = []
         if right := self.accuracy:
             first = "float" if self.has_float_model else "unrounded"
+            original = "" if right.original is None else f"{right.original:.2%} {first}, "
             found.append(
-                f"Accuracy on {right.labels:,} labels: {right.original:.2%} {first}, "
+                f"Accuracy on {right.labels:,} labels: {original}"
                 f"{right.quantized:.2%} quantized, {right.target:.2%} on the target."
             )
         if worst := [_cost(layer) for layer in self.costliest]:
@@ -163,7 +165,7 @@ class Verification:
     def output_rows(self) -> list[list[str]]:
         rows = [["Output", "Quantizing", "Exporting", "Total", "Identical", "Largest difference"]]
         for y in self.outputs:
-            noises = (each.noise() for each in (y.quantizing, y.exporting, y.total))
+            noises = (x.noise() if x else "-" for x in (y.quantizing, y.exporting, y.total))
             rows.append([y.name, *noises, *y.exporting.cells()])
         return rows
 

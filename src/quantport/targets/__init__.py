@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from difflib import get_close_matches
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from quantport.errors import QuantportError
-from quantport.targets.extras import require_extra
 
 if TYPE_CHECKING:
     from quantport.targets.interface import Build, Request
@@ -14,7 +13,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Target:
-    module: str  # under `quantport`; it defines `build(request)`
+    module: str  # under `quantport`; it defines `build(model, request)`
     summary: str
     options: tuple[str, ...] = ()  # the further keywords that `compile` takes for it
     extra: str | None = None
@@ -24,10 +23,14 @@ class Target:
         """Whether it gives C that runs by itself."""
         return self.module == "targets.c"
 
-    def build(self, request: "Request") -> "Build":
-        if self.extra:
-            require_extra(self.extra, f"target {request.target!r}")
-        return import_module(f"quantport.{self.module}").build(request)
+    @property
+    def is_exporter(self) -> bool:
+        """Whether it goes through PyTorch's own exporters, and not through the IR."""
+        return self.module.startswith("pytorch.")
+
+    def build(self, model: Any, request: "Request") -> "Build":
+        """`model` is an `ir.Model`, or for an exporter a captured PyTorch program."""
+        return import_module(f"quantport.{self.module}").build(model, request)
 
 
 ETHOS_U_MACS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}

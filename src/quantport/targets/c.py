@@ -10,13 +10,13 @@ from quantport.codegen.self_test import self_test
 from quantport.engines import CoreEngine, Engine, HostEngine, start_core
 from quantport.targets.arena import buffers_of
 from quantport.targets.integer import IntegerBuild
-from quantport.targets.interface import Costs, LayerCost, Request
+from quantport.targets.interface import Costs, LayerCost
 
 
 class CBuild(IntegerBuild):
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        self.target = request.target
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.target = self.request.target
         self.module, self.program = generate(self.graph, self.name, self.target)
 
     @cached_property
@@ -79,4 +79,4 @@ class CBuild(IntegerBuild):
         )
 
 
-build = CBuild
+build = CBuild.of

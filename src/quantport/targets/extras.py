@@ -4,11 +4,11 @@ from importlib.util import find_spec
 
 from quantport.errors import QuantportError
 
-# The modules that each extra of pyproject.toml brings.
+# The modules that compiling needs from each extra of pyproject.toml.
 EXTRAS = {
     "onnx": ("onnx", "onnxruntime", "onnxscript"),
     "executorch": ("executorch",),
-    "arm": ("executorch", "ethosu", "tosa_reference_model", "tosa_serializer"),
+    "arm": ("ethosu", "tosa_reference_model", "tosa_serializer"),
 }
 
 

@@ -1,64 +1,70 @@
 """What the targets that start from the IR have in common."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from typing import Self
 
 import numpy as np
-import torch
 
 from quantport import ir
 from quantport.passes import optimize
 from quantport.passes.rewriting import remove_dead_nodes
-from quantport.pytorch.walk import Lowered, lower
-from quantport.targets.interface import Build, Request, TensorSpec
+from quantport.targets.interface import Build, Costs, LayerCost, Request, TensorSpec
+
+Arrays = list[np.ndarray]
 
 
-@dataclass(frozen=True, kw_only=True)
-class _GraphRequest(Request):
-    graph: ir.Graph
-
-
+@dataclass(eq=False, repr=False)
 class IntegerBuild(Build):
-    """Lowers and optimizes the program. A subclass executes `graph`."""
+    """A subclass compiles `graph` in `__post_init__`, and executes it."""
 
-    def __init__(self, request: Request) -> None:
-        self.request, self.name = request, request.name
-        given = isinstance(request, _GraphRequest) and request.graph
-        self.graph = given or optimize(self.lowered.graph)
+    model: ir.Model
+    graph: ir.Graph  # the model's, optimized; or a part of that, when verify looks for a fault
+    request: Request
+
+    @classmethod
+    def of(cls, model: ir.Model, request: Request) -> Self:
+        return cls(model, optimize(model.graph), request)
+
+    def __post_init__(self) -> None:
+        self.name, self.layer_table = self.request.name, self.model.layers
         self.inputs = [_spec(port) for port in self.graph.inputs]
         self.outputs = [_spec(port) for port in self.graph.outputs]
-        self.float_layers = () if given else _float_layers(self.lowered.graph)
-
-    @cached_property
-    def lowered(self) -> Lowered:
-        return lower(self.request.program)
-
-    def with_graph(self, graph: ir.Graph) -> "IntegerBuild":
-        """The same target for another graph: verification finds a fault by building parts."""
-        return type(self)(_GraphRequest(**vars(self.request), graph=graph))
+        self.float_layers = _float_layers(self.model.graph)
 
     @abstractmethod
-    def execute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+    def execute(self, inputs: Arrays) -> Arrays:
         """Runs the graph on arrays that have the types of its ports' tensors."""
 
-    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return self.execute(in_port_order(self.graph, inputs))
+    def run(self, inputs: Sequence[np.ndarray]) -> Arrays:
+        return run_in_logical_order(self.graph, self.execute, inputs)
+
+    def costs(self, measure: bool) -> Costs:
+        layers = [LayerCost(n.layer, type(n.op).__name__.lower(), n.macs) for n in self.graph.nodes]
+        return Costs("MACs are counted from the IR. Size and speed need a device target.", layers)
 
 
-def in_port_order(graph: ir.Graph, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+def run_in_logical_order(
+    graph: ir.Graph, execute: Callable[[Arrays], Arrays], inputs: Sequence[np.ndarray]
+) -> Arrays:
+    """Takes and returns arrays with their axes in the caller's order, not in the ports'."""
+    pairs = zip(execute(in_port_order(graph, inputs)), graph.outputs, strict=True)
+    return [y.transpose(np.argsort(port.order)) if port.order else y for y, port in pairs]
+
+
+def in_port_order(graph: ir.Graph, inputs: Sequence[np.ndarray]) -> Arrays:
     pairs = zip(inputs, graph.inputs, strict=True)
     return [x.transpose(port.order) if port.order else x for x, port in pairs]
 
 
 def _spec(port: ir.Port) -> TensorSpec:
-    dtype = getattr(torch, port.tensor.dtype.name)
+    dtype = port.tensor.dtype
     return TensorSpec(port.name, port.logical_shape, dtype, port.scale, port.zero_point)
 
 
 def _float_layers(graph: ir.Graph) -> list[str]:
-    """Read before fusion, which can hide float arithmetic between two integer tensors."""
+    """Needs the graph before fusion, which can hide float arithmetic between integer tensors."""
     names = (
         node.layer
         for node in remove_dead_nodes(graph).nodes

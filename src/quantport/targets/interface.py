@@ -1,32 +1,72 @@
 """What a target is given, and what it gives back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
-if TYPE_CHECKING:
-    import torch
-
-    from quantport.pytorch.capture import Program
+from quantport import ir
+from quantport.errors import QuantportError
 
 
-@dataclass(frozen=True)
+class _TorchDtype:
+    """A field that reads as PyTorch's dtype even if it was given NumPy's. Reading imports torch."""
+
+    def __get__(self, spec: object, owner: type | None = None) -> Any:
+        if spec is None:
+            raise AttributeError("dtype")  # which tells `dataclass` that there is no default
+        dtype = vars(spec)["dtype"]
+        if isinstance(dtype, np.dtype):
+            with suppress(ImportError):  # with no PyTorch, NumPy's is all there is
+                from quantport.pytorch.dtypes import torch_dtype
+
+                return torch_dtype(dtype)
+        return dtype
+
+    def __set__(self, spec: object, dtype: Any) -> None:
+        vars(spec)["dtype"] = dtype
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class TensorSpec:
     """An input or output as the device sees it; `real = (stored - zero_point) * scale`."""
 
     name: str
     shape: tuple[int | str, ...]  # a dynamic axis has a name instead of a size
-    dtype: "torch.dtype"
+    dtype: _TorchDtype = _TorchDtype()
     scale: float | None = None
     zero_point: int | None = None
+
+    def describe(self) -> dict[str, Any]:
+        """The fields, with the dtype as a name such as "int8". It does not import PyTorch."""
+        return vars(self) | {"dtype": str(vars(self)["dtype"]).removeprefix("torch.")}
+
+    def check_shape(self, shape: Sequence[int]) -> None:
+        sizes = zip(self.shape, shape, strict=False)
+        if len(shape) != len(self.shape) or any(isinstance(a, int) and a != b for a, b in sizes):
+            raise QuantportError(
+                f"input {self.name!r} has shape {tuple(shape)}, but the model was compiled for "
+                f"{self.shape}. Pass that shape, or compile with another example."
+            )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TensorSpec) and self.describe() == other.describe()
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.shape))
+
+    def __repr__(self) -> str:
+        return (
+            "TensorSpec(name={name!r}, shape={shape}, dtype=torch.{dtype}, scale={scale!r}, "
+            "zero_point={zero_point!r})"
+        ).format_map(self.describe())
 
 
 @dataclass(frozen=True)
 class Request:
-    program: "Program"
     target: str
     name: str
     options: Mapping[str, Any] = field(default_factory=dict)  # those particular to the target
@@ -76,6 +116,7 @@ class Build(ABC):
     request: Request
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
+    layer_table: Sequence[ir.Layer]
     float_layers: Sequence[str] = ()  # those that compute in floating point
 
     @abstractmethod
@@ -96,3 +137,11 @@ class Build(ABC):
 
         Measuring leaves the model's state as it was.
         """
+
+    def run_afresh(self, calls: Iterable[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
+        """Runs the calls in order from the initial state, and resets the model afterwards."""
+        self.reset()
+        try:
+            return list(map(self.run, calls))
+        finally:
+            self.reset()

@@ -77,7 +77,7 @@ def ticks(names: Sequence[str]) -> Iterator[tuple[float, str]]:
 
 
 def shortened(name: str, length: int) -> str:
-    """The end of a path says most."""
+    """Keeps the end of a name, since the end of a module's path tells it from its neighbours."""
     if len(name) <= length:
         return name
     return f"…{name[1 - length :]}" if length > 3 else ""

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from quantport import ir
 from quantport.errors import QuantportError
-from quantport.pytorch.exporters.common import explained
 from quantport.targets.ethos_u import expression_rules, operator_rules
 from quantport.targets.ethos_u.configuration import Configuration, configure, family
 from quantport.targets.ethos_u.firmware import c_files
 from quantport.targets.ethos_u.vela import Compiled, run_vela
-from quantport.targets.interface import Costs, LayerCost, Request
+from quantport.targets.extras import require_extra
+from quantport.targets.interface import Costs, LayerCost
 from quantport.targets.tosa.operator_rules import QUANTIZE
 from quantport.targets.tosa.target import TosaBuild, legalize
 from quantport.targets.tosa.translate import Translation
@@ -23,7 +23,7 @@ RULES = {
 
 
 def legalize_for(accelerator: str, graph: ir.Graph) -> ir.Graph:
-    """Also drops the inputs that nothing reads, as Vela would."""
+    """Rewrites `graph` for the NPU, and drops the inputs that nothing reads, as Vela would."""
     legal = legalize(graph, *RULES[family(accelerator)])
     for port in legal.outputs:
         if port.tensor.dtype == ir.FLOAT32:
@@ -46,19 +46,22 @@ def compile_for(configuration: Configuration, legal: ir.Graph, tosa: Translation
 
 
 class EthosUBuild(TosaBuild):
-    def __init__(self, request: Request) -> None:
-        self.configuration = configure(request.target, request.options)
-        super().__init__(request)
+    def __post_init__(self) -> None:
+        self.configuration = configure(self.request.target, self.request.options)
+        super().__post_init__()
         self.compiled = compile_for(self.configuration, self.legal, self.tosa)
 
     def legalized(self) -> ir.Graph:
         return legalize_for(self.configuration.accelerator, self.graph)
 
     def files(self) -> dict[str, bytes]:
-        with explained(self.request.target):
-            from quantport.targets.ethos_u import pte  # ExecuTorch takes seconds to import
+        require_extra("executorch", f"the .pte of target {self.request.target!r}")
+        from quantport.pytorch.exporters.common import explained
 
-            program = pte.program(self.graph, self.legal, self.request.target, self.compiled)
+        with explained(self.request.target):
+            from quantport.pytorch.exporters import ethos_u  # ExecuTorch takes seconds to import
+
+            program = ethos_u.program(self.graph, self.legal, self.request.target, self.compiled)
         return {
             **super().files(),
             **c_files(self.name, self.graph, self.legal, self.configuration, self.compiled),

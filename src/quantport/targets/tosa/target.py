@@ -8,7 +8,6 @@ from quantport import ir
 from quantport.errors import QuantportError
 from quantport.passes.rewriting import remove_dead_nodes
 from quantport.targets.integer import IntegerBuild
-from quantport.targets.interface import Costs, LayerCost, Request
 from quantport.targets.tosa.engine import REFERENCE_MODEL
 from quantport.targets.tosa.expression_rules import LEGALIZATIONS, SIMPLIFICATIONS
 from quantport.targets.tosa.operator_rules import OPERATOR_RULES
@@ -26,7 +25,7 @@ def legalize(
     operator_rules: OperatorRules = OPERATOR_RULES,
     sweeps: Sequence[Sequence[ExpressionRule]] = (SIMPLIFICATIONS, LEGALIZATIONS),
 ) -> ir.Graph:
-    """The same results from only what `translate` spells. An NPU has further rules."""
+    """Rewrites `graph`, bit for bit, into what `translate` can write. An NPU has further rules."""
     if graph.states:
         readers = graph.readers()[graph.states[0].current]
         layer = next((node.layer for node in readers), "")
@@ -48,8 +47,8 @@ def execute(graph: ir.Graph, flatbuffer: bytes, inputs: list[np.ndarray]) -> lis
 
 
 class TosaBuild(IntegerBuild):
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.legal = self.legalized()
         self.tosa = translate(self.legal)
 
@@ -65,7 +64,3 @@ class TosaBuild(IntegerBuild):
 
     def files(self) -> dict[str, bytes]:
         return {f"{self.name}.tosa": self.tosa.flatbuffer}
-
-    def costs(self, measure: bool) -> Costs:
-        layers = [LayerCost(n.layer, type(n.op).__name__.lower(), n.macs) for n in self.graph.nodes]
-        return Costs("MACs are counted from the IR. Size and speed need a device target.", layers)

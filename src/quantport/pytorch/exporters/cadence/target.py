@@ -22,8 +22,8 @@ _NO_ARITHMETIC |= {"", "getitem", "copy", "quantized_embedding_byte"}
 
 
 class CadenceBuild(ExportedBuild):
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
+    def __init__(self, program: Program, request: Request) -> None:
+        super().__init__(program, request)
         for spec in self.inputs:
             if not all(isinstance(size, int) for size in spec.shape):
                 raise QuantportError(
@@ -34,7 +34,7 @@ class CadenceBuild(ExportedBuild):
         from quantport.pytorch.exporters.cadence.serialize import serialize
 
         with explained("cadence"):
-            editor = _fused(request.program)
+            editor = _fused(program)
             self.float_layers = _float_layers(editor)
             self.pte = serialize(editor.finish())
             self.module = self.pte.program.module(check_guards=False)

@@ -7,21 +7,23 @@ import numpy as np
 from torch import SymInt, Tensor
 from torch.export import ExportedProgram
 
+from quantport.pytorch.capture import Program
 from quantport.pytorch.exporters.common.layers import float_layers, layer_costs
+from quantport.pytorch.outline import layer_table
 from quantport.targets.interface import Build, Request, TensorSpec
 
 
 class ExportedBuild(Build):
     """Takes and returns the same types as the PyTorch model: quantizing is part of the file."""
 
-    def __init__(self, request: Request) -> None:
-        program = request.program.exported
+    def __init__(self, captured: Program, request: Request) -> None:
+        program = captured.exported
         signature = program.graph_signature
         values = {node.name: node.meta.get("val") for node in program.graph.nodes}
         self.request, self.name = request, request.name
-        self.examples = [np.array(x.detach().numpy(), order="C") for x in request.program.examples]
+        self.examples = [np.array(x.detach().numpy(), order="C") for x in captured.examples]
         self.input_values: list[Tensor] = [values[name] for name in signature.user_inputs]
-        names = _input_names(request.program.original)
+        names = _input_names(captured.original)
         self.axis_names = _axis_names(names, self.input_values)
         self.inputs = list(map(self._spec, names, self.input_values))
         self.outputs = [
@@ -29,7 +31,7 @@ class ExportedBuild(Build):
             for index, name in enumerate(signature.user_outputs)
         ]
         self.float_layers = float_layers(program)
-        self.layers = layer_costs(program)
+        self.layers, self.layer_table = layer_costs(program), layer_table(program)
 
     def _spec(self, name: str, value: Tensor) -> TensorSpec:
         return TensorSpec(name, tuple(map(self._size, value.shape)), value.dtype)
@@ -43,7 +45,7 @@ class ExportedBuild(Build):
 
 
 def _input_names(program: ExportedProgram) -> list[str]:
-    """As `forward` spells them, if each of its arguments is one tensor."""
+    """The inputs' names as `forward` spells them, if each of its arguments is one tensor."""
     flat = [str(name) for name in program.graph_signature.user_inputs]
     spelled = getattr(program.module_call_graph[0].signature, "forward_arg_names", None) or []
     return list(spelled) if len(set(spelled)) == len(flat) else flat

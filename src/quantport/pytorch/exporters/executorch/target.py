@@ -8,6 +8,7 @@ import numpy as np
 from torch import SymInt
 
 from quantport.errors import QuantportError
+from quantport.pytorch.capture import Program
 from quantport.pytorch.exporters.common import ExportedBuild, explained, refusal
 from quantport.pytorch.exporters.executorch.kernels import fit_to_kernels
 from quantport.pytorch.exporters.executorch.runtime import Method, RuntimeFailure, worker
@@ -20,15 +21,14 @@ TARGET = "executorch"
 
 
 class ExecuTorchBuild(ExportedBuild):
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        program = request.program.exported
-        self.is_stateful = bool(written_state(program))
+    def __init__(self, program: Program, request: Request) -> None:
+        super().__init__(program, request)
+        self.is_stateful = bool(written_state(program.exported))
         self.bounds = self._bounds()
         worker()  # starts while we export
         with explained(TARGET):
             register_ops()
-            self.pte = serialize(fit_to_kernels(program))
+            self.pte = serialize(fit_to_kernels(program.exported))
         self.method: Method | None = None
         self._check()
 

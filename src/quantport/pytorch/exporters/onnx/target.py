@@ -9,6 +9,7 @@ import onnxruntime
 from onnxscript import ir
 
 from quantport.errors import QuantportError
+from quantport.pytorch.capture import Program
 from quantport.pytorch.exporters.common import ExportedBuild, explained, refusal
 from quantport.pytorch.exporters.onnx.export import NEXT, export
 from quantport.targets.interface import Costs, Request
@@ -17,15 +18,15 @@ _FATAL_ONLY = 4  # errors reach us as exceptions
 
 
 class OnnxBuild(ExportedBuild):
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
+    def __init__(self, program: Program, request: Request) -> None:
+        super().__init__(program, request)
         with explained("onnx"):
-            model = export(request.program.exported, self.name, self.inputs, self.outputs)
+            model = export(program.exported, self.name, self.inputs, self.outputs)
             self.data = ir.to_proto(model).SerializeToString()
         self.node_names = [str(node.name) for node in model.graph]
         self.state_names = [str(x.name) for x in model.graph.inputs[len(self.inputs) :]]
         self.state: dict[str, np.ndarray] = {}
-        options = onnxruntime.SessionOptions()  # as a user's, but for the log
+        options = onnxruntime.SessionOptions()  # the defaults, but for the log level
         options.log_severity_level = _FATAL_ONLY
         try:
             onnx.checker.check_model(self.data, full_check=True)

@@ -6,13 +6,12 @@ from itertools import accumulate
 from typing import Any
 
 from executorch.exir import schema
-from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.scalar_type import ScalarType
 from executorch.exir.version import EXECUTORCH_SCHEMA_VERSION
 
 from quantport import ir
-from quantport.pytorch.compat import pytree
+from quantport.pytorch.compat import pytree, serialize_pte
 from quantport.targets.ethos_u.vela import Buffer, Compiled
 
 ALIGNMENT = 16
@@ -79,11 +78,11 @@ def program(graph: ir.Graph, used: ir.Graph, accelerator: str, compiled: Compile
         constant_segment=schema.SubsegmentOffsets(0, []),
     )
     whole.constant_buffer.append(schema.Buffer(b""))  # index 0 stands for "not a constant"
-    return bytes(serialize_pte_binary(PTEFile(whole), extract_delegate_segments=True))
+    return serialize_pte(whole, extract_delegate_segments=True)
 
 
 def _method(name: str, values: list[Any], inputs: int = 0) -> schema.ExecutionPlan:
-    """One that takes the first values and returns the rest."""
+    """A method that takes the first `inputs` of `values` and returns the rest."""
     taken, returned = list(range(inputs)), list(range(inputs, len(values)))
     trees: Any = (tuple(taken), {}), tuple(returned) if len(returned) > 1 else 0
     return schema.ExecutionPlan(

@@ -9,15 +9,18 @@ import torch
 from torch import nn
 
 import quantport as qp
+from quantport.pytorch.exporters.common import ExportedBuild
 from quantport.pytorch.nodes import layer_name
-from quantport.targets import Target
+from quantport.pytorch.source import TorchSource
+from quantport.targets import Target, find_target
+from quantport.targets.interface import Request
 from support.quantized import Lambda
 
 SAMPLES = torch.randn(6, 3, 5, 5, generator=torch.Generator().manual_seed(0))
 
 
 @cache
-def quantized():
+def source():
     torch.manual_seed(0)
     model = Lambda(
         lambda m, x: m.head(m.middle(m.stem(x).relu()).flatten(1)),
@@ -25,30 +28,29 @@ def quantized():
         middle=nn.Conv2d(4, 4, 1),
         head=nn.Linear(36, 5),
     )
-    return qp.quantize(model, SAMPLES)
+    return TorchSource(qp.quantize(model, SAMPLES), (SAMPLES[:1],))
 
 
 def plant(monkeypatch, layer, when=lambda exported: True):
     """The target gets the layer's weights with one sign flipped, and says nothing."""
     build = Target.build
 
-    def faulty(self, request):
-        exported = copy.copy(request.program.exported)
+    def faulty(self, program, request):
+        exported = copy.copy(program.exported)
         if when(exported):
             call = next(node for node in exported.graph.nodes if layer_name(node) == layer)
             name = exported.graph_signature.inputs_to_buffers[call.args[1].args[0].name]
             weight = exported.state_dict[name].clone()
             weight.view(-1)[weight.argmax()] *= -1
             exported._state_dict = exported.state_dict | {name: weight}
-        built = build(self, replace(request, program=replace(request.program, exported=exported)))
-        built.request = request
-        return built
+        return build(self, replace(program, exported=exported), request)
 
     monkeypatch.setattr(Target, "build", faulty)
 
 
 def verified(target):
-    return qp.compile(quantized(), (SAMPLES[:1],), target=target).verify(SAMPLES)
+    build = source().build(find_target(target), Request(target, "model"))
+    return qp.Artifact(source(), build).verify(SAMPLES)
 
 
 @pytest.mark.parametrize("target", ["onnx", "executorch", "cadence"])
@@ -68,7 +70,22 @@ def test_a_correct_build_passes():
     assert all(layer.exporting.identical > 0.9 for layer in result.layers)
 
 
+class EagerBuild(ExportedBuild):
+    """Stands in for an exporter, where a search needs many builds."""
+
+    reset = files = costs = lambda *_: None
+
+    def __init__(self, program, request):
+        super().__init__(program, request)
+        self.module = program.exported.module()
+
+    def run(self, inputs):
+        outputs = self.module(*map(torch.from_numpy, inputs))
+        return [y.numpy() for y in (outputs if isinstance(outputs, tuple) else [outputs])]
+
+
 def test_a_fault_that_hides_when_its_layer_is_watched(monkeypatch):
     """As a wrong fusion would, which a further output prevents."""
+    monkeypatch.setattr(Target, "build", lambda _, *arguments: EagerBuild(*arguments))
     plant(monkeypatch, "stem", lambda exported: len(exported.graph_signature.user_outputs) < 3)
     assert verified("onnx").departure.layer == "stem"

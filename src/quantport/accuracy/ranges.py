@@ -1,9 +1,6 @@
 """How well the values of a tensor fit the range that calibration gave it."""
 
-import torch
-from torch import Tensor
-
-from quantport.report.layers import Rounding
+import numpy as np
 
 _BINS = 256
 _TAIL = 0.001  # the share at each end that counts as outliers
@@ -15,23 +12,24 @@ class RangeUse:
     def __init__(self) -> None:
         self.count = self.clipped = 0
         self.rounding = self.clipping = 0.0  # sums of squares, in steps
-        self.histogram = torch.zeros(_BINS)
+        self.histogram = np.zeros(_BINS)
         self.zero = self.levels = 0
 
-    def add(self, real: Tensor, grid: Rounding) -> None:
-        steps = grid.steps(real.double()).nan_to_num(0, grid.high, grid.low)
-        codes = steps.round().clamp(grid.low, grid.high)
-        errors = (steps - codes).square()
+    def add(self, steps: np.ndarray, is_zero: np.ndarray, low: int, high: int, zero: float) -> None:
+        """`steps` are codes that are neither rounded nor clamped, and `zero` is the zero point."""
+        steps = np.nan_to_num(steps, posinf=high, neginf=low)
+        codes = steps.round().clip(low, high)
+        errors = np.square(steps - codes)
         outside = errors > 1
-        self.count += real.numel()
+        self.count += steps.size
         self.clipped += int(outside.sum())
         self.clipping += float(errors[outside].sum())
         self.rounding += float(errors[~outside].sum())
-        self.levels = grid.high - grid.low + 1
-        zero = float(torch.as_tensor(grid.zero_point).double().mean())
-        self.zero = int((zero - grid.low) * _BINS / self.levels)
+        self.levels = high - low + 1
+        self.zero = int((zero - low) * _BINS / self.levels)
         # Zeros are left out: a ReLU makes many, and they cost nothing.
-        self.histogram += codes[real != 0].float().histc(_BINS, grid.low - 0.5, grid.high + 0.5)
+        bins = (codes[~is_zero] - low + 0.5) * _BINS / self.levels
+        self.histogram += np.bincount(bins.astype(int), minlength=_BINS)
 
     @property
     def is_exact(self) -> bool:

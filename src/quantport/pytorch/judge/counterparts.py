@@ -10,18 +10,18 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from quantport.pytorch import operators
+from quantport.pytorch.judge.replay import Replay
+from quantport.pytorch.layers import QdqLayer, module_of
+from quantport.pytorch.nodes import operator_name
 from quantport.pytorch.origins import Snapshot
-from quantport.pytorch.quantization import operators
-from quantport.pytorch.quantization.graphs import operator_name
-from quantport.report.layers import Layer, module_of
-from quantport.report.replay import Replay
 
 _ALIKE = 0.5  # the distance between two versions of a tensor, as a share of its norm
 _CONTENDING = 4  # a candidate this many times as far off as the nearest is dropped
 
 
 class Counterparts(Replay):
-    def __init__(self, origin: Snapshot, layers: Sequence[Layer]) -> None:
+    def __init__(self, origin: Snapshot, layers: Sequence[QdqLayer]) -> None:
         super().__init__(origin.program, origin.tensors)
         calls: dict[str, list[fx.Node]] = defaultdict(list)
         for node in self.graph.nodes:
@@ -43,7 +43,7 @@ class Counterparts(Replay):
             self.values[node] = result.clone()  # the next call may work in place
         return result
 
-    def nearest(self, layer: Layer, estimate: Tensor) -> Tensor | None:
+    def nearest(self, layer: QdqLayer, estimate: Tensor) -> Tensor | None:
         """From the last call. `estimate` is the layer's result on the float model's inputs."""
         distances = {
             node: float((self.values[node] - estimate).norm())

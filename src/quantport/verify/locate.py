@@ -2,37 +2,45 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from quantport import ir
+from quantport.accuracy.tally import Calls
 from quantport.errors import QuantportError
 from quantport.ir.interpreter import Values
 from quantport.report.verification import Departure
 from quantport.targets.integer import IntegerBuild, in_port_order
 
 
-def _identical(these: Sequence[np.ndarray], those: Sequence[np.ndarray]) -> bool:
+def identical(these: Sequence[np.ndarray], those: Sequence[np.ndarray]) -> bool:
     return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(these, those, strict=True))
 
 
-def _outputs_of(graph: ir.Graph, trace: Values) -> list[np.ndarray]:
-    return [trace[port.tensor] for port in graph.outputs]
-
-
-def locate(build: IntegerBuild, history: Sequence[Sequence[np.ndarray]]) -> Departure:
-    """`history` holds the inputs of each call since a reset; the last call went wrong."""
-    lowered, optimized = build.lowered.graph, build.graph
+def first_departure(
+    build: IntegerBuild, inputs: Calls, expected: Calls, actual: Calls
+) -> Departure | None:
+    """The calls start at a reset, and `expected` comes from the model's graph before any pass."""
+    matches = list(map(identical, expected, actual))
+    if all(matches):
+        return None
+    history = inputs[: matches.index(False) + 1]
+    lowered, optimized = build.model.graph, build.graph
     before, after = _last_trace(lowered, history), _last_trace(optimized, history)
     sample = f"On sample {len(history) - 1}"
-    if not _identical(_outputs_of(lowered, before), _outputs_of(optimized, after)):
+    if not identical(_outputs_of(lowered, before), _outputs_of(optimized, after)):
         cause = f"{sample}, optimizing the graph changed the result: a pass is at fault."
         return Departure(_first_changed(optimized, before, after), cause)
     cause = f"{sample}, the target's result is not the reference's: its code is at fault."
     return Departure(_first_miscompiled(build, after), cause)
 
 
-def _last_trace(graph: ir.Graph, history: Sequence[Sequence[np.ndarray]]) -> Values:
+def _outputs_of(graph: ir.Graph, trace: Values) -> list[np.ndarray]:
+    return [trace[port.tensor] for port in graph.outputs]
+
+
+def _last_trace(graph: ir.Graph, history: Calls) -> Values:
     interpreter = ir.Interpreter(graph)
     for inputs in history:
         trace = interpreter.trace(in_port_order(graph, inputs))
@@ -54,22 +62,22 @@ def _first_changed(optimized: ir.Graph, before: Values, after: Values) -> str | 
 
 
 def _first_miscompiled(build: IntegerBuild, trace: Values) -> str | None:
-    """Builds ever shorter beginnings of the graph, to find the shortest that goes wrong."""
+    """Builds prefixes of the graph, and bisects for the shortest that goes wrong."""
     nodes = build.graph.nodes
 
     def goes_wrong(index: int) -> bool:
-        part = _beginning(build.graph, index + 1)
+        part = _prefix(build.graph, index + 1)
         try:
-            results = build.with_graph(part).execute([trace[port.tensor] for port in part.inputs])
+            results = replace(build, graph=part).execute([trace[x] for x in part.sources])
         except QuantportError:
             return True
-        return not _identical(results, _outputs_of(part, trace))
+        return not identical(results, _outputs_of(part, trace))
 
     index = bisect_left(range(len(nodes)), True, key=goes_wrong)
     return nodes[index].layer if index < len(nodes) else None
 
 
-def _beginning(graph: ir.Graph, length: int) -> ir.Graph:
+def _prefix(graph: ir.Graph, length: int) -> ir.Graph:
     """The first nodes. State becomes an input, and all that is needed later an output."""
     nodes = graph.nodes[:length]
     needed = {*graph.sinks, *(x for node in graph.nodes[length:] for x in node.inputs)}

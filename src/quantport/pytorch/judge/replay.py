@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, InputSpec, OutputKind
 
+from quantport.accuracy.tally import Calls
 from quantport.pytorch.nodes import written_state
-
-Calls = Sequence[Sequence[Tensor]]  # the inputs, or the outputs, of each call in turn
 
 
 class Replay(fx.Interpreter):
@@ -46,3 +46,12 @@ class Replay(fx.Interpreter):
             elif spec.target is not None and spec.target in self.stored:
                 self.stored[spec.target] = result.detach()
         return outputs
+
+
+def outputs_of(replay: Replay, inputs: Sequence[Sequence[Tensor]]) -> Calls:
+    return [list(map(to_numpy, replay(sample))) for sample in inputs]
+
+
+def to_numpy(x: Tensor) -> np.ndarray:
+    """Floats are widened, since NumPy lacks some of the narrow ones."""
+    return (x.double() if x.is_floating_point() else x).numpy(force=True)

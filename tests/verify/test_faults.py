@@ -1,5 +1,6 @@
 """Correct builds pass, and a fault planted at each stage is found and named."""
 
+import copy
 import math
 from dataclasses import replace
 from functools import cache
@@ -11,8 +12,7 @@ from torch import nn
 
 import quantport as qp
 from quantport import ir
-from quantport.pytorch.capture import capture
-from quantport.report import verify
+from quantport.pytorch.source import TorchSource
 from quantport.targets import c as c_target
 from quantport.targets import find_target, integer
 from quantport.targets.interface import Request
@@ -24,12 +24,12 @@ def noise(count, *shape):
     return [(torch.randn(1, *shape, generator=generator),) for _ in range(count)]
 
 
-def captured(model, samples):
-    return capture(qp.quantize(model, samples), samples[0])
+def captured(model, samples, scheme="a8w8"):
+    return TorchSource(qp.quantize(model, samples, scheme), samples[0])
 
 
-def build_of(program, target="reference"):
-    return find_target(target).build(Request(program, target, "model"))
+def compiled(source, target="reference"):
+    return qp.Artifact(source, source.build(find_target(target), Request(target, "model")))
 
 
 IMAGES = noise(6, 3, 6, 6)
@@ -58,14 +58,14 @@ def with_fault(graph, layer, fault):
     return replace(graph, nodes=list(map(planted, graph.nodes)))
 
 
-def plant_in_lowering(monkeypatch, change):
-    lower = integer.lower
+def lowered_wrongly(source, change):
+    faulty = copy.copy(source)
+    faulty.lowered = replace(source.lowered, graph=change(source.lowered.graph))
+    return compiled(faulty)
 
-    def faulty(program):
-        lowered = lower(program)
-        return replace(lowered, graph=change(lowered.graph))
 
-    monkeypatch.setattr(integer, "lower", faulty)
+def with_wrong_layer(source, layer, fault):
+    return lowered_wrongly(source, lambda graph: with_fault(graph, layer, fault))
 
 
 def one_weight(conv):
@@ -91,7 +91,7 @@ def multiplier(conv):
 
 @pytest.mark.parametrize("target", ["reference", "c", "cortex-m4"])
 def test_a_correct_build_passes(target):
-    result = verify(build_of(classifier(), target), IMAGES)
+    result = compiled(classifier(), target).verify(IMAGES)
     assert result.ok
     names = [layer.name for layer in result.layers]
     assert names == ["x", "stem", "middle", "last", "head"]
@@ -101,9 +101,8 @@ def test_a_correct_build_passes(target):
 
 @pytest.mark.parametrize("fault", [one_weight, zero_point, multiplier])
 @pytest.mark.parametrize("layer", ["stem", "last", "head"])
-def test_a_fault_in_lowering(layer, fault, monkeypatch):
-    plant_in_lowering(monkeypatch, lambda graph: with_fault(graph, layer, fault))
-    result = verify(build_of(classifier()), IMAGES)
+def test_a_fault_in_lowering(layer, fault):
+    result = with_wrong_layer(classifier(), layer, fault).verify(IMAGES)
     assert not result.ok
     assert not result
     assert str(result).startswith("MISMATCH")
@@ -111,19 +110,19 @@ def test_a_fault_in_lowering(layer, fault, monkeypatch):
     assert "lowering" in result.departure.cause
 
 
-def test_a_wrong_output_scale(monkeypatch):
-    plant_in_lowering(
-        monkeypatch,
+def test_a_wrong_output_scale():
+    artifact = lowered_wrongly(
+        classifier(),
         lambda g: replace(g, outputs=[replace(p, scale=p.scale * 1.1) for p in g.outputs]),
     )
-    assert verify(build_of(classifier()), IMAGES).departure.layer == "head"
+    assert artifact.verify(IMAGES).departure.layer == "head"
 
 
 @pytest.mark.parametrize("layer", ["stem", "middle", "head"])
 def test_a_fault_in_a_pass(layer, monkeypatch):
     optimize = integer.optimize
     monkeypatch.setattr(integer, "optimize", lambda g: with_fault(optimize(g), layer, one_weight))
-    departure = verify(build_of(classifier()), IMAGES).departure
+    departure = compiled(classifier()).verify(IMAGES).departure
     assert departure.layer == layer
     assert "a pass" in departure.cause
 
@@ -136,41 +135,41 @@ def test_a_fault_in_the_generated_code(target, layer, monkeypatch):
     monkeypatch.setattr(
         c_target, "generate", lambda g, *a, **k: generate(with_fault(g, layer, zero_point), *a, **k)
     )
-    departure = verify(build_of(classifier(), target), IMAGES).departure
+    departure = compiled(classifier(), target).verify(IMAGES).departure
     assert departure.layer == layer
     assert "its code" in departure.cause
 
 
 def test_one_wrong_bit_on_one_sample():
-    build = build_of(classifier())
+    artifact = compiled(classifier())
+    build = artifact._build
     execute, calls = build.execute, iter(range(100))
     build.execute = lambda inputs: [y ^ np.int8(next(calls) == 4) for y in execute(inputs)]
-    departure = verify(build, IMAGES).departure
+    departure = artifact.verify(IMAGES).departure
     assert departure.layer is None
     assert "sample 4" in departure.cause
 
 
 def test_a_fault_in_the_rewritten_graph():
-    program = classifier()
-    other = captured(Lambda(lambda _, x: x.flatten(1)[:, :10] * 3), IMAGES)
-    mixed = replace(program, original=other.original)
-    assert not verify(build_of(mixed), IMAGES).ok
+    mixed = copy.copy(classifier())
+    other = torch.export.export(Lambda(lambda _, x: x.flatten(1)[:, :10] * 3), IMAGES[0])
+    mixed.program = replace(mixed.program, original=other)
+    assert not compiled(mixed).verify(IMAGES).ok
 
 
-def test_rounding_that_accumulates_is_no_fault(monkeypatch):
+def test_rounding_that_accumulates_is_no_fault():
     def rounds_otherwise(conv):
         """By a sixteenth of a step at most."""
         nudged = conv.rescale.multiplier - (conv.rescale.multiplier >> 12)
         return replace(conv, rescale=replace(conv.rescale, multiplier=nudged))
 
-    plant_in_lowering(monkeypatch, lambda graph: with_fault(graph, "0", rounds_otherwise))
     layers = []
     for _ in range(20):
         layers += [nn.Conv1d(8, 8, 3, padding=1, bias=False), nn.ReLU()]
         nn.init.kaiming_normal_(layers[-2].weight)
     samples = noise(4, 8, 32)
-    program = captured(nn.Sequential(*layers).eval(), samples)
-    result = verify(build_of(program), samples)
+    source = captured(nn.Sequential(*layers).eval(), samples)
+    result = with_wrong_layer(source, "0", rounds_otherwise).verify(samples)
     output = result.outputs[0].exporting
     assert output.largest_difference > 2.5 * output.step
     assert result.ok
@@ -182,12 +181,12 @@ def test_a_fault_in_tosa(layer, monkeypatch):
 
     translate = target.translate
     monkeypatch.setattr(target, "translate", lambda g: translate(with_fault(g, layer, one_weight)))
-    assert verify(build_of(classifier(), "tosa"), IMAGES).departure.layer == layer
+    assert compiled(classifier(), "tosa").verify(IMAGES).departure.layer == layer
 
 
 @pytest.mark.quick("a8w8-1")
 @pytest.mark.parametrize(("scheme", "gain"), [("a8w8", 1), ("a16w8", 8)])
-def test_a_recurrent_layer_rounds_inside(scheme, gain, monkeypatch):
+def test_a_recurrent_layer_rounds_inside(scheme, gain):
     """With large weights it amplifies that rounding many times over, which is still no fault."""
     model = Lambda(
         lambda m, x: m.head(m.gru(x)[0]),
@@ -197,26 +196,23 @@ def test_a_recurrent_layer_rounds_inside(scheme, gain, monkeypatch):
     for parameter in model.gru.parameters():
         parameter.data *= gain
     samples = noise(2, 40, 8)
-    quantized = qp.quantize(model, samples, scheme)
-    assert qp.compile(quantized, samples[0], target="reference").verify(samples).ok
+    source = captured(model, samples, scheme)
+    assert compiled(source).verify(samples).ok
     if gain == 1:
-        plant_in_lowering(monkeypatch, lambda graph: with_fault(graph, "gru", weaker))
-        result = qp.compile(quantized, samples[0], target="reference").verify(samples)
-        assert result.departure.layer == "gru"
+        assert with_wrong_layer(source, "gru", weaker).verify(samples).departure.layer == "gru"
 
 
-@pytest.mark.parametrize("layer", ["stem", "middle"])
-def test_layers_with_no_fixed_rounding_are_told_apart(layer, monkeypatch):
+def test_layers_with_no_fixed_rounding_are_told_apart():
     model = Lambda(
         lambda m, x: m.head(m.middle(m.stem(x).flatten(1)).relu()),
         stem=nn.Conv2d(3, 2, 3),
         middle=nn.Linear(32, 16),
         head=nn.Linear(16, 4),
     )
-    program = capture(qp.quantize(model, IMAGES, "8da4w"), IMAGES[0])
-    assert verify(build_of(program), IMAGES).ok
-    plant_in_lowering(monkeypatch, lambda graph: with_fault(graph, layer, one_weight))
-    assert verify(build_of(program), IMAGES).departure.layer == layer
+    source = captured(model, IMAGES, "8da4w")
+    assert compiled(source).verify(IMAGES).ok
+    for layer in "stem", "middle":
+        assert with_wrong_layer(source, layer, one_weight).verify(IMAGES).departure.layer == layer
 
 
 def streaming():
@@ -240,41 +236,40 @@ def test_state_starts_afresh_whatever_ran_before():
     assert torch.equal(quantized.history, history)
 
 
-def test_state_that_is_not_carried(monkeypatch):
-    plant_in_lowering(
-        monkeypatch, lambda g: replace(g, states=[replace(s, next=s.current) for s in g.states])
-    )
+def test_state_that_is_not_carried():
     samples = noise(3, 2, 4)
-    program = captured(streaming(), samples)
-    assert not verify(build_of(program), samples).ok
+    artifact = lowered_wrongly(
+        captured(streaming(), samples),
+        lambda g: replace(g, states=[replace(s, next=s.current) for s in g.states]),
+    )
+    assert not artifact.verify(samples).ok
 
 
-def test_float_layers(monkeypatch):
+def test_float_layers():
     model = Lambda(lambda m, x: m.linear(x), linear=nn.Linear(20, 7))
     samples = noise(8, 20)
-    program = capture(model, samples[0])
-    result = verify(build_of(program, "c"), samples)
+    source = TorchSource(model, samples[0])
+    result = compiled(source, "c").verify(samples)
     assert result.ok
     assert result.outputs[0].exporting.step is None
     for wrong in (1.01, math.nan):
-        with monkeypatch.context() as patch:
 
-            def scaled(conv, wrong=wrong):
-                return replace(conv, weight=conv.weight * np.float32(wrong))
+        def scaled(conv, wrong=wrong):
+            return replace(conv, weight=conv.weight * np.float32(wrong))
 
-            plant_in_lowering(patch, lambda graph, f=scaled: with_fault(graph, "linear", f))
-            assert verify(build_of(program), samples).departure.layer == "linear"
+        result = with_wrong_layer(source, "linear", scaled).verify(samples)
+        assert result.departure.layer == "linear"
 
 
-def test_integer_outputs(monkeypatch):
+def test_integer_outputs():
     samples = [(torch.arange(12, dtype=torch.int32).reshape(1, 3, 4),)]
-    program = capture(Lambda(lambda _, x: x.flatten(1)[:, 2:6]), samples[0])
-    assert verify(build_of(program), samples).outputs[0].exporting.snr_db == math.inf
-    other = integer.lower(capture(Lambda(lambda _, x: x.flatten(1)[:, 3:7]), samples[0]))
-    plant_in_lowering(monkeypatch, lambda _: other.graph)
-    assert "4 of its 4 integers differ" in verify(build_of(program), samples).departure.cause
+    source = TorchSource(Lambda(lambda _, x: x.flatten(1)[:, 2:6]), samples[0])
+    assert compiled(source).verify(samples).outputs[0].exporting.snr_db == math.inf
+    other = TorchSource(Lambda(lambda _, x: x.flatten(1)[:, 3:7]), samples[0])
+    result = lowered_wrongly(source, lambda _: other.lowered.graph).verify(samples)
+    assert "4 of its 4 integers differ" in result.departure.cause
 
 
 def test_no_samples():
     with pytest.raises(qp.QuantportError, match="is empty"):
-        verify(build_of(classifier()), [])
+        compiled(classifier()).verify([])

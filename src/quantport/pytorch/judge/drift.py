@@ -1,5 +1,6 @@
 """Judges outputs alone. The yardstick is how far rounding moves this model's outputs."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -7,39 +8,32 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from quantport.report.layers import QUANTIZERS, varying_nodes
-from quantport.report.replay import Calls, Replay
-from quantport.report.tally import NEGLIGIBLE, Tally, tallies
+from quantport.accuracy.tally import Calls, Tally, tallies
+from quantport.pytorch.judge.replay import Replay, outputs_of
+from quantport.pytorch.layers import QUANTIZERS, operands
+from quantport.pytorch.nodes import varying_nodes
+from quantport.pytorch.samples import Inputs
+from quantport.verify.tolerances import exceeds_jitter
 
 _JITTERED_RUNS = 4
-_MARGIN = 2  # on the noise power of the worst of them
 
 
 class Drift:
-    def __init__(self, program: ExportedProgram, inputs: Calls, expected: Calls) -> None:
+    def __init__(self, program: ExportedProgram, inputs: Sequence[Inputs], expected: Calls) -> None:
         self.program, self.inputs, self.expected = program, inputs, expected
-        self.steps = [None] * len(expected[0])
 
     def excess(self, actual: Calls) -> str | None:
         """Says which output differs by more than rounding explains, if any."""
-        for index, tally in enumerate(tallies(self.expected, actual, self.steps)):
-            if not tally.different:
-                continue
-            others = [run[index] for run in self._jittered]
-            if self.expected[0][index].is_floating_point():
-                allowed = max(NEGLIGIBLE**2 * tally.signal, *(other.noise for other in others))
-                departs = tally.noise > _MARGIN * allowed
-            else:
-                departs = tally.different > _MARGIN * max(other.different for other in others)
-            if departs:
+        for index, tally in enumerate(tallies(self.expected, actual)):
+            if tally.different and exceeds_jitter(tally, [run[index] for run in self._jittered]):
                 return f"output_{index} differs by more than rounding explains"
         return None
 
     @cached_property
     def _jittered(self) -> list[list[Tally]]:
-        steady = list(map(Replay(self.program), self.inputs))
+        steady = outputs_of(Replay(self.program), self.inputs)
         runs = (_Jittered(self.program, seed) for seed in range(_JITTERED_RUNS))
-        return [tallies(steady, list(map(run, self.inputs)), self.steps) for run in runs]
+        return [tallies(steady, outputs_of(run, self.inputs)) for run in runs]
 
 
 class _Jittered(Replay):
@@ -48,7 +42,7 @@ class _Jittered(Replay):
     def __init__(self, program: ExportedProgram, seed: int) -> None:
         super().__init__(program)
         self.generator = torch.Generator().manual_seed(seed)
-        self.varying = varying_nodes(program)
+        self.varying = varying_nodes(program, operands)
 
     def run_node(self, node: fx.Node) -> Any:
         result = super().run_node(node)

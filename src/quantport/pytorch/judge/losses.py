@@ -1,38 +1,34 @@
 """Runs the float and the quantized model side by side."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
+from quantport.accuracy.losses import CAUSES, Loss
+from quantport.accuracy.ranges import RangeUse
+from quantport.accuracy.tally import Calls, Tally
 from quantport.errors import QuantportError
+from quantport.pytorch.judge.attribution import Unrounded
+from quantport.pytorch.judge.counterparts import Counterparts
+from quantport.pytorch.judge.replay import Replay, to_numpy
+from quantport.pytorch.layers import QdqLayer, Rounding
 from quantport.pytorch.nodes import written_state
 from quantport.pytorch.origins import Snapshot
-from quantport.report.accuracy.attribution import CAUSES, Unrounded
-from quantport.report.accuracy.counterparts import Counterparts
-from quantport.report.accuracy.ranges import RangeUse
-from quantport.report.layers import Layer, Rounding
-from quantport.report.replay import Calls, Replay
-from quantport.report.tally import Tally
+from quantport.pytorch.samples import Inputs
 
-_DRAWS, _MOST_DRAWS_A_CALL = 128, 16  # the first leaves each share uncertain by an eighth of it
-
-
-@dataclass
-class Loss:
-    """What quantizing does to one layer."""
-
-    tally: Tally  # its result against the float model's, with the errors of all earlier layers
-    range: RangeUse | None
-    shares: dict[str, float] = field(default_factory=dict)  # of the outputs' noise, by cause
+_DRAWS, _MOST_DRAWS_A_CALL = 128, 16  # 128 draws leave each share uncertain by an eighth
 
 
 def measure_losses(
-    program: ExportedProgram, layers: Sequence[Layer], origin: Snapshot | None, inputs: Calls
-) -> tuple[dict[Layer, Loss], Calls]:
-    """Also returns the float model's outputs. Without `origin`, the weights stay quantized."""
+    program: ExportedProgram,
+    layers: Sequence[QdqLayer],
+    origin: Snapshot | None,
+    inputs: Sequence[Inputs],
+) -> tuple[dict[QdqLayer, Loss], Calls]:
+    """The losses, and the float model's outputs. Without `origin`, weights stay quantized."""
     floats = Counterparts(_in_state_of(program, origin), layers) if origin else None
     unrounded, rounded = Unrounded(program, layers, floats), _Rounded(program, layers)
     draws = min(-(-_DRAWS // len(inputs)), _MOST_DRAWS_A_CALL)
@@ -44,28 +40,27 @@ def measure_losses(
         if outputs is not None and [y.shape for y in outputs] != shapes:
             raise _other_model(f"returns shapes {[tuple(y.shape) for y in outputs]}")
         unrounded.follow(sample, outputs, 0 if index % stride else draws)
-        ideal.append([unrounded.ideal[layer] for layer in unrounded.outer])
+        ideal.append([to_numpy(unrounded.ideal[layer]) for layer in unrounded.outer])
         for layer, loss in rounded.losses.items():
-            loss.tally.add(unrounded.ideal[layer], rounded.results[layer])
+            loss.tally.add(to_numpy(unrounded.ideal[layer]), to_numpy(rounded.results[layer]))
     for layer, loss in rounded.losses.items():
         if loss.range and loss.range.is_exact:  # an earlier layer has paid for that rounding
             unrounded.noise[layer][1:] = 0
     total = sum(float(noise.sum()) for noise in unrounded.noise.values())
     for layer, loss in rounded.losses.items():
-        loss.shares = dict(
-            zip(CAUSES, (unrounded.noise[layer] / (total or 1)).tolist(), strict=True)
-        )
+        shares = unrounded.noise[layer] / (total or 1)
+        loss.shares = dict(zip(CAUSES, shares.tolist(), strict=True))
     return rounded.losses, ideal
 
 
 class _Rounded(Replay):
     """The quantized graph as it is."""
 
-    def __init__(self, program: ExportedProgram, layers: Sequence[Layer]) -> None:
+    def __init__(self, program: ExportedProgram, layers: Sequence[QdqLayer]) -> None:
         super().__init__(program)
-        self.losses = {x: Loss(Tally(x.step), RangeUse() if x.quantize else None) for x in layers}
+        self.losses = {layer: _no_loss(layer) for layer in layers}
         self.inner = {x.quantize or x.result: x for x in layers if not x.is_output}
-        self.results: dict[Layer, Tensor] = {}  # in the last call
+        self.results: dict[QdqLayer, Tensor] = {}  # in the last call
 
     def record(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         outputs = self(inputs)
@@ -78,10 +73,16 @@ class _Rounded(Replay):
             return result
         self.results[layer] = result
         if use := self.losses[layer].range:
-            grid = Rounding.of(node, self.env)
-            use.add(self.env[layer.result], grid)
+            grid, real = Rounding.of(node, self.env), self.env[layer.result].double()
+            zero = float(torch.as_tensor(grid.zero_point).double().mean())
+            use.add(to_numpy(grid.steps(real)), to_numpy(real == 0), grid.low, grid.high, zero)
             self.results[layer] = grid.real(result.double())
         return result
+
+
+def _no_loss(x: QdqLayer) -> Loss:
+    use = RangeUse() if x.quantize else None
+    return Loss(x.name, x.module, x.bits, x.weight_bits, x.is_dynamic, Tally(x.step), use)
 
 
 def _in_state_of(program: ExportedProgram, origin: Snapshot) -> Snapshot:

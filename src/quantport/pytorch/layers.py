@@ -9,10 +9,15 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
-from quantport.pytorch.nodes import arguments, layer_name, written_state
+from quantport.pytorch import operators
+from quantport.pytorch.nodes import (
+    arguments,
+    first_operand,
+    layer_name,
+    operator_name,
+    varying_nodes,
+)
 from quantport.pytorch.ops.canonical import CANONICAL, DEQUANTIZERS
-from quantport.pytorch.quantization import operators
-from quantport.pytorch.quantization.graphs import first_operand, operator_name
 
 QUANTIZERS = CANONICAL - DEQUANTIZERS
 _MOVES = operators.SELECTING | operators.PADDING | operators.CASTS | {"getitem", "copy"}
@@ -44,7 +49,7 @@ class Rounding(NamedTuple):
 
 
 @dataclass(eq=False)
-class Layer:
+class QdqLayer:
     name: str  # of `head`
     head: fx.Node  # the call that does its main work
     result: fx.Node
@@ -52,7 +57,7 @@ class Layer:
     is_output: bool
     calls: list[fx.Node]
     weight_bits: int | None  # None if it has no quantized weights
-    readers: list["Layer"] = field(default_factory=list)
+    readers: list["QdqLayer"] = field(default_factory=list)
 
     @property
     def is_dynamic(self) -> bool:
@@ -62,6 +67,11 @@ class Layer:
     def is_static(self) -> bool:
         """Whether a target holds its result as codes with a known scale, rather than as floats."""
         return self.quantize is not None and not self.is_dynamic
+
+    @property
+    def held(self) -> fx.Node:
+        """The node whose value a target holds: the codes, or else the floats."""
+        return self.quantize if self.quantize and self.is_static else self.result
 
     @property
     def only_moves(self) -> bool:
@@ -76,10 +86,23 @@ class Layer:
         node: Any = self.quantize or self.result
         return float(node.args[1]) if operator_name(node).endswith("quantize_per_tensor") else None
 
+    @property
+    def module(self) -> str:
+        """The key of an override. One holds for what a module reads too, so a reader's will do."""
+        path, is_leaf = module_of(self.head)
+        if self.weight_bits or is_leaf:
+            return path
+        reader = self
+        while reader.readers and not (module_of(reader.head)[1] or reader.weight_bits):
+            reader = reader.readers[0]
+            if not reader.only_moves:
+                break
+        return module_of(reader.head)[0] if module_of(reader.head)[1] else path
 
-def layers_of(program: ExportedProgram) -> list[Layer]:
-    """In the order they run, and then one for each output, which may have no calls left."""
-    order = {node: index for index, node in enumerate(varying_nodes(program))}
+
+def layers_of(program: ExportedProgram) -> list[QdqLayer]:
+    """The layers in the order they run, then one for each output, which may have no calls."""
+    order = {node: index for index, node in enumerate(varying_nodes(program, operands))}
     stored = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
     floats = _float_results(program)
     ends = [
@@ -88,7 +111,7 @@ def layers_of(program: ExportedProgram) -> list[Layer]:
         if node in floats or node.target in QUANTIZERS
     ]
     ends += [(node, None, True) for node in output_nodes(program)]
-    owners: dict[fx.Node, Layer] = {}
+    owners: dict[fx.Node, QdqLayer] = {}
     layers = []
     for result, quantize, is_output in ends:
         own, sources, todo = set(), [], [result]
@@ -108,7 +131,7 @@ def layers_of(program: ExportedProgram) -> list[Layer]:
         else:
             head, name = sources[0].head, sources[0].name
         bits = min(weights.values(), default=None)
-        layer = Layer(name, head, result, quantize, is_output, calls, bits)
+        layer = QdqLayer(name, head, result, quantize, is_output, calls, bits)
         for source in dict.fromkeys(sources):
             source.readers.append(layer)
         owners |= dict.fromkeys([*nodes, *filter(None, [quantize])], layer)
@@ -116,20 +139,8 @@ def layers_of(program: ExportedProgram) -> list[Layer]:
     return layers
 
 
-def varying_nodes(program: ExportedProgram) -> dict[fx.Node, None]:
-    """Those whose values depend on the inputs or the state, in order."""
-    signature = program.graph_signature
-    changing = {None, *written_state(program).values()}
-    sources = {spec.arg.name for spec in signature.input_specs if spec.target in changing}
-    found: dict[fx.Node, None] = {}
-    for node in program.graph.nodes:
-        if node.name in sources or (node.op != "output" and found.keys() & operands(node)):
-            found[node] = None
-    return found
-
-
 def operands(node: fx.Node) -> list[fx.Node]:
-    """The nodes whose values it works on: no shapes, and no scales."""
+    """The nodes whose values `node` works on: no shapes, and no scales."""
     if operator_name(node) in operators.SHAPE_ONLY:
         return []
     return node.all_input_nodes[: 1 if node.target in CANONICAL else None]
@@ -150,7 +161,7 @@ def module_of(node: fx.Node) -> tuple[str, bool]:
 def _float_results(program: ExportedProgram) -> set[fx.Node]:
     """The convolutions and linear layers whose results are read as floats. Each ends a layer."""
     weighted = {node for node in program.graph.nodes if operators.channel_axis(node) is not None}
-    reading = {program.graph.output_node()}  # those that need floats, now or further on
+    reading = {program.graph.output_node()}  # the nodes that need floats, or feed one that does
     found = set()
     for node in reversed(program.graph.nodes):
         if node.target in QUANTIZERS:

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import quantport as qp
-from quantport.report.accuracy import labels_in, score
+from quantport.accuracy.labels import score
+from quantport.formats.samples import SampleReader
 from support.quantized import Lambda, snr
 
 
@@ -156,4 +157,4 @@ def test_accuracy_from_labels_in_every_form(tmp_path):
     ],
 )
 def test_kinds_of_classifier(outputs, labels):
-    assert score(labels_in([labels]), [[[torch.tensor(outputs)]]]) == (2, [0.5])
+    assert score(SampleReader().labels([labels]), [[[np.array(outputs)]]]) == (2, [0.5])

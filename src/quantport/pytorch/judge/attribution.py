@@ -13,18 +13,17 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
+from quantport.accuracy.losses import CAUSES
+from quantport.pytorch.judge.counterparts import Counterparts
+from quantport.pytorch.judge.replay import Replay
+from quantport.pytorch.layers import QdqLayer, Rounding, operands
+from quantport.pytorch.nodes import is_float, operator_name
 from quantport.pytorch.ops.canonical import DEQUANTIZERS
-from quantport.pytorch.quantization.graphs import is_float, operator_name
-from quantport.report.accuracy.counterparts import Counterparts
-from quantport.report.layers import Layer, Rounding, operands
-from quantport.report.replay import Replay
-
-CAUSES = ("weights", "rounding", "clipping")
 
 
 class Unrounded(Replay):
     def __init__(
-        self, program: ExportedProgram, layers: Sequence[Layer], floats: Counterparts | None
+        self, program: ExportedProgram, layers: Sequence[QdqLayer], floats: Counterparts | None
     ) -> None:
         super().__init__(program)
         self.floats = floats
@@ -35,8 +34,8 @@ class Unrounded(Replay):
         self.signal = dict.fromkeys(self.scores, 0.0)
         self.calls = 0
         self.generator = torch.Generator().manual_seed(0)
-        self.ideal: dict[Layer, Tensor] = {}  # in the last call
-        self.errors: dict[Layer, Tensor] = {}  # one row for each of CAUSES
+        self.ideal: dict[QdqLayer, Tensor] = {}  # in the last call
+        self.errors: dict[QdqLayer, Tensor] = {}  # one row for each of CAUSES
         self.noise = {layer: torch.zeros(len(CAUSES), dtype=torch.float64) for layer in layers}
 
     def follow(self, inputs: Sequence[Tensor], ideal: Sequence[Tensor] | None, draws: int) -> None:
@@ -70,7 +69,7 @@ class Unrounded(Replay):
             self.scores[node] = result
         return result
 
-    def _unrounded(self, layer: Layer, grid: Rounding) -> Tensor:
+    def _unrounded(self, layer: QdqLayer, grid: Rounding) -> Tensor:
         real, grid = self.env[layer.result], _constant(grid)
         own, ideal = real.detach(), self._counterpart(layer, real)
         steps = grid.steps(own if layer.is_dynamic else ideal)
@@ -79,17 +78,17 @@ class Unrounded(Replay):
         self._note(layer, own - ideal, rounding, (clamped - steps) * grid.scale)
         return grid.steps(self._joined(layer, real, ideal)).float()
 
-    def _counterpart(self, layer: Layer, real: Tensor) -> Tensor:
+    def _counterpart(self, layer: QdqLayer, real: Tensor) -> Tensor:
         found = self.floats.nearest(layer, real.detach()) if self.floats else None
         return real.detach() if found is None else found
 
-    def _joined(self, layer: Layer, real: Tensor, ideal: Tensor) -> Tensor:
+    def _joined(self, layer: QdqLayer, real: Tensor, ideal: Tensor) -> Tensor:
         """The values of `ideal`, with the gradient of `real`."""
         joined = real + (ideal - real.detach()).nan_to_num(0, 0, 0)
         self.ideal[layer] = joined if joined.requires_grad else joined.requires_grad_()
         return joined
 
-    def _note(self, layer: Layer, *errors: Tensor) -> None:
+    def _note(self, layer: QdqLayer, *errors: Tensor) -> None:
         rows = torch.stack([error.detach().flatten().float() for error in errors])
         self.errors[layer] = rows.nan_to_num(0, 0, 0)
 
@@ -106,7 +105,7 @@ class Unrounded(Replay):
                 / ((self.signal[node] / self.calls) ** 0.5 or 1)
                 for node, y in scores.items()
             }
-            slopes: dict[Layer, Any] = {x: signs.get(x.result) for x in self.outer}
+            slopes: dict[QdqLayer, Any] = {x: signs.get(x.result) for x in self.outer}
             if inner and (live := [node for node, y in scores.items() if y.requires_grad]):
                 gradients = torch.autograd.grad(
                     [scores[node] for node in live],

@@ -1,0 +1,1 @@
+"""What did quantizing cost? A source runs the models, and these modules do the arithmetic."""

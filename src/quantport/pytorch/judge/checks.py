@@ -1,0 +1,129 @@
+"""Checks each link from the user's PyTorch graph to the target's engine."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+
+from quantport.accuracy.advice import advise
+from quantport.accuracy.losses import Loss
+from quantport.accuracy.tally import Calls
+from quantport.errors import QuantportError
+from quantport.pytorch.capture import Program
+from quantport.pytorch.conversion import encoded
+from quantport.pytorch.judge import activations
+from quantport.pytorch.judge.drift import Drift
+from quantport.pytorch.judge.lockstep import Lockstep
+from quantport.pytorch.judge.losses import measure_losses
+from quantport.pytorch.judge.replay import Replay, outputs_of
+from quantport.pytorch.layers import QdqLayer, layers_of, module_of
+from quantport.pytorch.origins import Snapshot
+from quantport.pytorch.samples import TENSORS, Inputs, Slot
+from quantport.pytorch.walk import Lowered
+from quantport.report.verification import Departure, LayerResult, Verification
+from quantport.targets.integer import IntegerBuild
+from quantport.targets.interface import Build
+from quantport.verify import Findings, Judge
+from quantport.verify.locate import first_departure, identical
+
+_TRACED = "The target's layers are those of the integer IR, which it must equal bit for bit."
+_PROBED = "The target's layers are read from a second build, which has them as outputs."
+_NO_FLOAT_MODEL = (
+    "There is no float model to compare with, so the quantized one stands in for it with its "
+    "activations unrounded, and the error of the weights is left out. Pass float_model, or "
+    "--float-model, to include it."
+)
+
+
+class TorchJudge(Judge):
+    name, reader = Verification.judge, TENSORS
+
+    def __init__(
+        self, build: Build, program: Program, lowered: Lowered | None, origin: Snapshot | None
+    ) -> None:
+        """`lowered` is None for a target that has no IR, and `origin` is the float model."""
+        self.build, self.program, self.lowered, self.origin = build, program, lowered, origin
+        examples = zip(build.inputs, program.examples, strict=True)
+        self.slots = [Slot(spec.name, tuple(x.shape), x.dtype) for spec, x in examples]
+        self.graph = (lowered or program).exported  # the one that the target was made from
+        self.layers = layers_of(self.graph)
+
+    @torch.inference_mode(False)
+    def examine(self, inputs: Sequence[Inputs]) -> Findings:
+        build, program = self.build, self.program
+        losses, ideal = measure_losses(self.graph, self.layers, self.origin, inputs)
+        quantized = outputs_of(Replay(program.original), inputs)
+        results = build.run_afresh(encoded(build, sample) for sample in inputs)
+        actual = [activations.real_outputs(program, build, each) for each in results]
+        drift = Drift(program.exported, inputs, quantized)
+        lockstep = Lockstep(self.graph, losses, build.outputs)
+        if self.lowered:
+            method, departure = _TRACED, self._check_ir(inputs, actual, lockstep)
+        else:
+            method, departure = self._check_exporter(inputs, actual, lockstep, drift)
+        # Those checks started from the rewritten graph, which must still equal the user's.
+        if excess := drift.excess(outputs_of(Replay(self.graph), inputs)):
+            departure = Departure(None, f"Once the operators are rewritten, {excess}.")
+        return Findings(
+            expected=quantized,
+            actual=actual,
+            steps=[spec.scale or layer.step for layer, spec in lockstep.ports.items()],
+            departure=departure,
+            notes=[method] if self.origin else [method, _NO_FLOAT_MODEL],
+            ideal=ideal,
+            layers=list(_results(losses, lockstep, departure)),
+            advice=advise(list(losses.values())),
+            has_float_model=self.origin is not None,
+        )
+
+    def _check_ir(
+        self, inputs: Sequence[Inputs], actual: Calls, lockstep: Lockstep
+    ) -> Departure | None:
+        """Each layer of the IR must follow PyTorch's, and the target must equal the IR."""
+        assert self.lowered and isinstance(self.build, IntegerBuild)
+        traced = activations.traced(self.program, self.build, self.lowered, self.layers, inputs)
+        expected = lockstep.follow(inputs, traced)
+        return lockstep.departure("its lowering") or first_departure(
+            self.build, [encoded(self.build, sample) for sample in inputs], expected, actual
+        )
+
+    def _check_exporter(
+        self, inputs: Sequence[Inputs], actual: Calls, lockstep: Lockstep, drift: Drift
+    ) -> tuple[str, Departure | None]:
+        """Each layer of a probed build must follow PyTorch's, and the build must follow that one.
+
+        Also returns a note on how the layers were seen.
+        """
+
+        def probed(count: int) -> Iterator[activations.Activations]:
+            return activations.probed(self.program, self.build, self.layers[:count], inputs)
+
+        def is_right(count: int) -> bool:
+            return not drift.excess([call.outputs for call in probed(count)])
+
+        try:
+            calls = probed(len(self.layers))
+        except QuantportError as error:
+            method = f"Only the outputs are compared, since the layers cannot be seen: {error}"
+            excess = drift.excess(actual)
+            return method, Departure(None, f"On the target, {excess}.") if excess else None
+        is_same = all(map(identical, lockstep.follow(inputs, calls), actual))
+        departure = lockstep.departure("its export or its kernel")
+        if not (departure or is_same) and (excess := drift.excess(actual)):
+            count = bisect_left(range(len(self.layers)), True, key=is_right)
+            cause = f"On the target, {excess}, though not in the second build."
+            departure = Departure(self.layers[count - 1].name if count else None, cause)
+        return _PROBED, departure
+
+
+def _results(
+    losses: Mapping[QdqLayer, Loss], lockstep: Lockstep, departure: Departure | None
+) -> Iterator[LayerResult]:
+    """Leaves out the reshapes and the like that change no value."""
+    blamed = departure.layer if departure else None
+    for layer, loss in losses.items():
+        is_own = layer.calls and (module_of(layer.head)[1] or layer.name == blamed)
+        is_idle = layer.only_moves and (not loss.range or loss.range.is_exact)
+        if not (is_idle and not is_own and sum(loss.shares.values()) < 0.001):
+            check = lockstep.checks.get(layer)
+            yield loss.result(check.results.agreement() if check else None)

@@ -1,0 +1,65 @@
+"""A PyTorch model as the source of an artifact."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from torch import fx
+from torch.export import ExportedProgram
+
+from quantport import ir
+from quantport.errors import QuantportError
+from quantport.pytorch.capture import capture, is_quantized, load
+from quantport.pytorch.compat import pytree
+from quantport.pytorch.conversion import decoded, encoded
+from quantport.pytorch.judge import TorchJudge
+from quantport.pytorch.origins import Snapshot, origin_of
+from quantport.pytorch.outline import layer_table
+from quantport.pytorch.walk import Lowered, lower
+from quantport.targets import Target
+from quantport.targets.integer import IntegerBuild
+from quantport.targets.interface import Build, Request
+
+
+class TorchSource:
+    def __init__(self, model: Any, example_inputs: Any = None, dynamic_shapes: Any = None) -> None:
+        self.program = capture(model, example_inputs, dynamic_shapes)
+        self.origin = origin_of(model)
+
+    @cached_property
+    def lowered(self) -> Lowered:
+        return lower(self.program)
+
+    def build(self, target: Target, request: Request) -> Build:
+        if target.is_exporter:
+            return target.build(self.program, request)
+        model = ir.Model(self.lowered.graph, layer_table(self.lowered.exported))
+        return target.build(model, request)
+
+    def flat_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        return self.program.flat_inputs(args, kwargs)
+
+    def run(self, build: Build, inputs: Sequence[Any]) -> Any:
+        outputs = decoded(self.program, build, build.run(encoded(build, inputs)))
+        return pytree.tree_unflatten(outputs, self.program.exported.call_spec.out_spec)
+
+    def judge(self, build: Build, float_model: Any) -> TorchJudge:
+        origin = self.origin if float_model is None else self._snapshot(float_model)
+        lowered = self.lowered if isinstance(build, IntegerBuild) else None
+        return TorchJudge(build, self.program, lowered, origin)
+
+    def _snapshot(self, model: Any) -> Snapshot:
+        if isinstance(model, str | os.PathLike):
+            model = load(model)
+        if not isinstance(model, ExportedProgram):
+            if getattr(model, "training", False) and not isinstance(model, fx.GraphModule):
+                raise QuantportError(
+                    "the float model is in training mode. Call model.eval() first."
+                )
+            model = capture(model, self.program.original.example_inputs[0]).original
+        if is_quantized(model):
+            raise QuantportError(
+                "the float model is quantized. Give the model that it was made from."
+            )
+        return Snapshot.of(model)
