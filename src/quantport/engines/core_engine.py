@@ -33,9 +33,7 @@ class CoreEngine(Engine):
         self, module: CModule, core: Core, firmware: Firmware, machine: Emulator, compiler: str
     ) -> None:
         super().__init__(module, machine)
-        self.core = core
-        self.firmware = firmware
-        self.compiler = compiler
+        self.core, self.firmware, self.compiler = core, firmware, compiler
 
     def measure(self, inputs: Sequence[bytes]) -> Measurement:
         """Measures the next inference, and leaves the model's state as it was."""

@@ -1,5 +1,7 @@
 """A small integer graph and its NumPy semantics. It knows nothing of PyTorch or of any target."""
 
+# ruff: noqa: F401 (every import is an export)
+
 from quantport.ir.builder import Builder, Operands
 from quantport.ir.expr import PRIMITIVES, Expr, literal, operand
 from quantport.ir.graph import Graph, Node, Op, Port, State
@@ -24,45 +26,3 @@ from quantport.ir.tensor import (
     limits,
 )
 from quantport.ir.verifier import verify
-
-__all__ = [
-    "FLOAT32",
-    "INT8",
-    "INT16",
-    "INT32",
-    "PRIMITIVES",
-    "UINT8",
-    "Builder",
-    "Concat",
-    "Conv",
-    "Expr",
-    "Gather",
-    "Graph",
-    "Interpreter",
-    "InvalidGraph",
-    "Layer",
-    "Map",
-    "MatMul",
-    "Model",
-    "Node",
-    "Op",
-    "Operands",
-    "Pad",
-    "Pool",
-    "Port",
-    "Reduce",
-    "Rescale",
-    "Reshape",
-    "Scan",
-    "Shape",
-    "Slice",
-    "State",
-    "Tensor",
-    "Transpose",
-    "Window",
-    "limits",
-    "literal",
-    "operand",
-    "to_text",
-    "verify",
-]

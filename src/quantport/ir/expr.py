@@ -17,6 +17,11 @@ INTERPOLATION_BITS = 7
 INTERPOLATION_POINTS = 2 ** (16 - INTERPOLATION_BITS) + 1
 
 
+def _binary(kind: str) -> Callable[["Expr", "Expr | float"], "Expr"]:
+    """The method for a primitive of two arguments. The second may be a plain number."""
+    return lambda a, b: Expr(kind, a.dtype, (a, a._like(b)))
+
+
 @dataclass(frozen=True, eq=False)
 class Expr:
     kind: str
@@ -29,44 +34,26 @@ class Expr:
         accepted = len(dtypes) <= 1 and dtypes.issubset(PRIMITIVES[self.kind].accepts)
         require(accepted, "{} rejects {}", self.kind, dtypes)
 
-    def _binary(self, kind: str, other: "Expr | float", detail: Any = None) -> "Expr":
-        other = other if isinstance(other, Expr) else literal(other, self.dtype)
-        return Expr(kind, self.dtype, (self, other), detail)
+    __add__ = _binary("add")
+    __sub__ = _binary("sub")
+    __mul__ = _binary("mul")
+    __truediv__ = _binary("div")
+    __lshift__ = _binary("shift_left")
+    __rshift__ = _binary("shift_right")
+    round_shift = _binary("round_shift")
+    minimum = _binary("minimum")
+    maximum = _binary("maximum")
 
-    def __add__(self, other: "Expr | float") -> "Expr":
-        return self._binary("add", other)
-
-    def __sub__(self, other: "Expr | float") -> "Expr":
-        return self._binary("sub", other)
+    def _like(self, other: "Expr | float") -> "Expr":
+        return other if isinstance(other, Expr) else literal(other, self.dtype)
 
     def __rsub__(self, other: float) -> "Expr":
-        return literal(other, self.dtype) - self
-
-    def __mul__(self, other: "Expr | float") -> "Expr":
-        return self._binary("mul", other)
-
-    def __truediv__(self, other: "Expr | float") -> "Expr":
-        return self._binary("div", other)
-
-    def __lshift__(self, other: "Expr | int") -> "Expr":
-        return self._binary("shift_left", other)
-
-    def __rshift__(self, other: "Expr | int") -> "Expr":
-        return self._binary("shift_right", other)
-
-    def round_shift(self, other: "Expr | int") -> "Expr":
-        return self._binary("round_shift", other)
+        return self._like(other) - self
 
     def mul_shift(self, other: "Expr | int", shift: int) -> "Expr":
         """The 64-bit product, shifted right with rounding."""
         require(1 <= shift <= 62, "mul_shift shifts by 1 to 62")
-        return self._binary("mul_shift", other, shift)
-
-    def minimum(self, other: "Expr | float") -> "Expr":
-        return self._binary("minimum", other)
-
-    def maximum(self, other: "Expr | float") -> "Expr":
-        return self._binary("maximum", other)
+        return Expr("mul_shift", self.dtype, (self, self._like(other)), shift)
 
     def leading_zeros(self) -> "Expr":
         return Expr("leading_zeros", INT32, (self,))
@@ -113,10 +100,10 @@ class Expr:
         """The expression with each operand replaced."""
         new: dict[Expr, Expr] = {}
         for expr in self.walk():
-            args = tuple(new[arg] for arg in expr.args)
-            new[expr] = (
-                operands[expr.detail] if expr.kind == "operand" else replace(expr, args=args)
-            )
+            if expr.kind == "operand":
+                new[expr] = operands[expr.detail]
+            else:
+                new[expr] = replace(expr, args=tuple(new[arg] for arg in expr.args))
         return new[self]
 
     def evaluate(self, operands: Sequence[np.ndarray]) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Fixed-point multiplication by a real factor: TOSA's RESCALE with single rounding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -65,6 +66,11 @@ class Rescale:
     @property
     def factor(self) -> np.ndarray:
         return np.ldexp(self.multiplier.astype(np.float64), -self.shift)
+
+    def select(self, index: Any) -> "Rescale":
+        """The rescale with only the factors at a NumPy index."""
+        multiplier, shift = (np.asarray(x[index]) for x in (self.multiplier, self.shift))
+        return replace(self, multiplier=multiplier, shift=shift)
 
     def apply(self, x: np.ndarray) -> np.ndarray:
         scaled = round_shift(x.astype(np.int64) * self.multiplier, self.shift)

@@ -18,5 +18,5 @@ def optimize(graph: ir.Graph) -> ir.Graph:
     graph = trim_loops(graph, optimize)
     for run in PASSES:
         graph = remove_dead_nodes(run(graph))
-        ir.verify(graph)
+    ir.verify(graph)
     return graph

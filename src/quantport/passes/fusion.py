@@ -8,6 +8,7 @@ import numpy as np
 from quantport import ir
 from quantport.passes.rewriting import Context, rewrite
 
+SUMS = (ir.Conv, ir.Pool, ir.MatMul, ir.Reduce)  # the operators that can requantize
 LARGEST_BODY = 64  # primitives; a longer chain gains little by sharing one loop
 MOST_RESHAPES = 16  # that a map moves across; with no limit, a long chain takes quadratic time
 
@@ -65,17 +66,11 @@ def fold_transposes(node: ir.Node, context: Context) -> ir.Node | None:
             x = context.add(ir.Reshape(node.inputs[0].shape), source.inputs[0])
             op = replace(node.op, weight=node.op.weight[..., np.argsort(shuffle)])
             return replace(node, op=op, inputs=(x,))
-    elif _is_linear(source.op):
-        op = source.op
-        if op.rescale and (shuffle := _row_shuffle(node, source.output)) is not None:
-            rescale = replace(
-                op.rescale,
-                multiplier=op.rescale.multiplier[shuffle],
-                shift=op.rescale.shift[shuffle],
-            )
-            op = replace(op, weight=op.weight[shuffle], bias=op.bias[shuffle], rescale=rescale)
+    elif _is_linear(source.op) and source.op.rescale:
+        shuffle = _row_shuffle(node, source.output)
+        if shuffle is not None:
             context.layer = source.layer
-            rows = context.add(op, source.inputs[0])
+            rows = context.add(source.op.select(shuffle), source.inputs[0])
             return replace(node, op=ir.Reshape(node.output.shape), inputs=(rows,))
     return None
 
@@ -104,11 +99,7 @@ def fuse_elementwise(node: ir.Node, context: Context) -> ir.Node | None:
             reads[x] = op.body.substitute([reads[y] for y in source.inputs])
             body = node.op.body.substitute([reads[y] for y in node.inputs])
             return ir.Node(ir.Map(body), inputs, node.outputs, source.layer)
-        if (
-            isinstance(op, ir.Conv | ir.Pool | ir.MatMul | ir.Reduce)
-            and op.rescale
-            and _is_clamp(node.op.body)
-        ):
+        if isinstance(op, SUMS) and op.rescale and _is_clamp(node.op.body):
             bounds = np.array([op.rescale.low, op.rescale.high], x.dtype)
             low, high = node.op.body.evaluate([bounds]).tolist()
             op = replace(op, rescale=replace(op.rescale, low=low, high=high))

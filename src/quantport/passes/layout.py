@@ -40,6 +40,8 @@ def choose_layouts(graph: ir.Graph) -> ir.Graph:
 
 
 class _Layout(ir.Builder):
+    """Builds the new graph, and records how each tensor of the old one is stored in it."""
+
     def __init__(self, graph: ir.Graph) -> None:
         super().__init__(graph)
         self.storages: dict[ir.Tensor, Storage] = {}
@@ -92,6 +94,7 @@ class _Layout(ir.Builder):
     def reshaped(self, x: ir.Tensor, shape: ir.Shape) -> Storage:
         """Keeps the stored order, unless the new shape merges axes that it keeps apart."""
         stored, order = self.storage(x)
+        # NumPy knows which reshapes need no copy, so ask it about an array with these strides.
         model = np.empty(stored.shape, np.int8).transpose(np.argsort(order))
         try:
             strides = np.reshape(model, shape, copy=False).strides

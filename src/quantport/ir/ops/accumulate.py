@@ -5,7 +5,7 @@ float32, rounded after each product and each addition, in the order that `evalua
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Literal
 
@@ -93,6 +93,12 @@ class Conv(SingleOp):
 
     def bound(self, dtype: np.dtype) -> int:
         return int(self.channel_bounds(dtype).max())
+
+    def select(self, channels: slice | np.ndarray) -> "Conv":
+        """The convolution of only these output channels, which must belong to one group."""
+        weight, bias = self.weight[channels], self.bias[channels]
+        rescale = self.rescale and self.rescale.select(channels)
+        return replace(self, weight=weight, bias=bias, groups=1, rescale=rescale)
 
     def infer(self, x: Tensor) -> Type:
         _check_activation(x, 4, self.zero_point)

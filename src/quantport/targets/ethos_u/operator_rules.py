@@ -1,7 +1,6 @@
 """Rewrites the operators that an NPU lacks into ones that it has, or refuses them."""
 
 import math
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -39,9 +38,7 @@ def global_sum(r: Legalizer, op: ir.Pool, x: ir.Tensor, *, tallest: int) -> ir.T
     weight = np.tile(np.eye(depth, dtype=np.int8)[:, None, None, :], (1, rows, 1, 1))
     conv = ir.Conv(weight, np.zeros(depth, np.int64), ir.Window((rows, 1)), 1, op.zero_point)
     image = r.reshape(x, (batch, rows, x.size // (batch * rows * depth), depth))
-    rescale = op.rescale and replace(
-        op.rescale, multiplier=op.rescale.multiplier.reshape(()), shift=op.rescale.shift.reshape(())
-    )
+    rescale = op.rescale and op.rescale.select((0,) * op.rescale.multiplier.ndim)  # one pixel's
     if rows == pixels:
         return r.reshape(pooled(r, conv, image, rescale), (batch, 1, 1, channels))
     parts = r.reshape(r.add(conv, image), (batch, 1, pixels // rows, channels))

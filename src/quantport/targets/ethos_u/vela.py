@@ -121,9 +121,8 @@ def _failure(
     (kept / "model.tosa").write_bytes(tosa.flatbuffer)
     (kept / "vela.ini").write_text(configuration.ini, encoding="utf-8")
     lines = log.decode(errors="replace").strip().splitlines()[1:]
-    cause = (
-        lines[-1].strip().rstrip(".") if lines and status >= 0 else f"it ended with status {status}"
-    )
+    has_message = lines and status >= 0
+    cause = lines[-1].strip().rstrip(".") if has_message else f"it ended with status {status}"
     named = dict.fromkeys(tosa.layers.get(name) for name in TENSOR_NAME.findall("\n".join(lines)))
     where = ", ".join(repr(layer) for layer in named if layer)
     return QuantportError(

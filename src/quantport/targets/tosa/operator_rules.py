@@ -69,11 +69,7 @@ def split_groups(r: Legalizer, op: ir.Conv, x: ir.Tensor) -> ir.Tensor | None:
         return None
     parts = []
     for group in range(op.groups):
-        own = slice(group * outputs, (group + 1) * outputs)
-        rescale = op.rescale and replace(
-            op.rescale, multiplier=op.rescale.multiplier[own], shift=op.rescale.shift[own]
-        )
-        conv = replace(op, weight=op.weight[own], bias=op.bias[own], groups=1, rescale=rescale)
+        conv = op.select(slice(group * outputs, (group + 1) * outputs))
         parts.append(r.add(conv, r.slice(x, 3, range(group * inputs, (group + 1) * inputs))))
     return r.concat(parts, 3)
 

@@ -1,4 +1,4 @@
-"""The IR requantizes any int32. TOSA's RESCALE is defined only below 2**(shift - 1)."""
+"""The IR requantizes any int32. TOSA's RESCALE takes only inputs below 2**(shift - 1)."""
 
 from collections.abc import Callable
 from dataclasses import replace
