@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import quantport as qp
-from quantport.lowering.grid import Grid
+from quantport.lowering.qparams import QParams
 from support.lowering import Lambda, assert_lowered, rounded
 
 
@@ -118,5 +118,5 @@ def test_refusals_name_the_layer(function, message):
 
 
 def test_codes_below_their_type_move_up():
-    grid = Grid.spanning(-200, 50)
-    assert (grid.low, grid.high, grid.zero_point) == (-128, 122, 72)
+    qparams = QParams.spanning(-200, 50)
+    assert (qparams.low, qparams.high, qparams.zero_point) == (-128, 122, 72)

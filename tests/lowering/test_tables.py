@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from quantport import ir
-from quantport.lowering.grid import Grid
+from quantport.lowering.qparams import QParams
 from quantport.lowering.tables import CODES, int16_table
 
 # The function, its input's range, and the most tables that it may take.
@@ -33,11 +33,11 @@ def tabulated(name, low, high, zero_point=0):
     function, reach, _ = CURVES[name]
     values = function(torch.from_numpy(CODES * reach / 32767).float()).double().numpy()
     largest = np.abs(values[np.isfinite(values)]).max() or 1.0
-    grid = Grid.spanning(low, high, largest / (high - zero_point), zero_point)
-    body = int16_table(values, grid)(ir.operand(0, ir.INT16))
+    qparams = QParams.spanning(low, high, largest / (high - zero_point), zero_point)
+    body = int16_table(values, qparams)(ir.operand(0, ir.INT16))
     codes = body.evaluate([CODES]).astype(int)
     assert low <= codes.min() <= codes.max() <= high
-    return body, np.abs(codes - grid.encode(values))
+    return body, np.abs(codes - qparams.encode(values))
 
 
 @pytest.mark.parametrize("name", CURVES)
@@ -55,5 +55,5 @@ def test_other_grids(name):
 
 def test_whole_numbers_stay_exact():
     values = np.floor(CODES / 5000)
-    body = int16_table(values, Grid.spanning(*ir.limits(ir.INT32)))(ir.operand(0, ir.INT16))
+    body = int16_table(values, QParams.spanning(*ir.limits(ir.INT32)))(ir.operand(0, ir.INT16))
     np.testing.assert_array_equal(body.evaluate([CODES]), values)

@@ -1,51 +1,41 @@
-"""The tensors that enter and leave a graph: inputs, mutated buffers and outputs."""
+"""The tensors that enter and leave a graph: inputs, state and outputs."""
 
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from quantport import ir
-from quantport.lowering.builder import Builder
-from quantport.lowering.grid import Grid
+from quantport.lowering.builder import LayerBuilder
+from quantport.lowering.qparams import QParams
 from quantport.lowering.values import Constant, Floats, Quantized, Value
 
-# How the device holds each of PyTorch's integer types.
-INTEGER_TYPES = {
-    torch.bool: ir.UINT8,
-    torch.uint8: ir.UINT8,
-    torch.int8: ir.INT8,
-    torch.int16: ir.INT16,
-    torch.int32: ir.INT32,
-    torch.int64: ir.INT32,
+# How the device holds each integer type of a model.
+_DEVICE_TYPES = {
+    **{dtype: dtype for dtype in (ir.UINT8, ir.INT8, ir.INT16, ir.INT32)},
+    np.dtype(bool): ir.UINT8,
+    np.dtype(np.int64): ir.INT32,
 }
 
 
-def integer_grid(dtype: torch.dtype) -> Grid:
-    return Grid.spanning(*ir.limits(INTEGER_TYPES[dtype]))
+class Placeholder(Value):
+    """An input or a state. It is stored as codes if all its readers ask for the same codes.
 
-
-class Entry(Value):
-    """An input or a state. It is stored as codes if all its readers ask for the same ones.
-
-    Until `settle` decides that, readers get tensors that nothing writes yet. What then writes
-    them goes into the graph of `b`, which runs first.
+    Until `settle` decides that, readers get tensors that no node writes yet. `settle` puts those
+    nodes into the graph of `b`, which runs before the readers.
     """
 
-    def __init__(self, b: Builder, dtype: torch.dtype) -> None:
-        self.b, self.shape = b, b.shape
-        self.asked: dict[Grid | None, ir.Tensor] = {}
-        self.stored: Quantized | Floats | None = None
-        if not dtype.is_floating_point:
-            self._store(integer_grid(dtype))
+    def __init__(self, b: LayerBuilder, dtype: np.dtype) -> None:
+        self.b, self.shape, self.dtype = b, b.shape, dtype
+        self.asked: dict[QParams | None, ir.Tensor] = {}
+        self.stored = None if dtype.kind == "f" else self._storage(_integer_qparams(dtype))
 
     def exact(self) -> Quantized | None:
         return self.stored.exact() if self.stored else None
 
-    def quantize(self, grid: Grid) -> ir.Tensor:
+    def quantize(self, qparams: QParams) -> ir.Tensor:
         if self.stored:
-            return self.stored.quantize(grid)
-        return self.asked.setdefault(grid, ir.Tensor(self.shape, grid.dtype))
+            return self.stored.quantize(qparams)
+        return self.asked.setdefault(qparams, ir.Tensor(self.shape, qparams.dtype))
 
     def floats(self) -> ir.Tensor:
         if self.stored:
@@ -55,63 +45,87 @@ class Entry(Value):
     def settle(self) -> Quantized | Floats:
         if self.stored:
             return self.stored
-        grids = {grid and grid.widened for grid in self.asked}
-        grid = grids.pop() if len(grids) == 1 else None
-        # A symmetric range lacks the lowest code. Letting that one pass saves a whole clamp.
-        stored = self._store(grid and replace(grid, low=grid.low + 1))
+        wanted = {qparams and qparams.widened for qparams in self.asked}
+        common = wanted.pop() if len(wanted) == 1 else None
+        # A symmetric range lacks the lowest code. Letting that code pass saves a whole clamp.
+        self.stored = stored = self._storage(common and replace(common, low=common.low + 1))
         for asked, promised in self.asked.items():
             value = stored.quantize(asked) if asked else stored.floats()
             _write(self.b, promised, ir.Reshape(self.shape), value)
         return stored
 
-    def _store(self, grid: Grid | None) -> Quantized | Floats:
-        tensor = ir.Tensor(self.shape, grid.dtype if grid else ir.FLOAT32)
-        self.stored = Quantized(self.b, tensor, grid) if grid else Floats(self.b, tensor)
-        return self.stored
+    def _storage(self, qparams: QParams | None) -> Quantized | Floats:
+        tensor = ir.Tensor(self.shape, qparams.dtype if qparams else ir.FLOAT32)
+        return Quantized(self.b, tensor, qparams) if qparams else Floats(self.b, tensor)
 
 
-def input_port(entry: Entry, example: torch.Tensor, feed: Builder) -> ir.Port:
-    """The port that fills `entry`, with its bytes ordered as the example's."""
-    stored = entry.settle()
-    identity = tuple(range(example.dim()))
-    order = identity if example.is_contiguous() else tuple(example.dim_order())
-    dtype = INTEGER_TYPES.get(example.dtype, stored.tensor.dtype)
-    tensor = value = ir.Tensor(tuple(example.shape[axis] for axis in order), dtype)
+class Boundary:
+    """Gives `graph` its ports. Make the placeholders, lower the layers, then call `finish`."""
+
+    def __init__(self) -> None:
+        self.graph = ir.Graph()
+        self._conversions = ir.Graph()  # from a placeholder's storage to what its readers ask for
+        self._inputs: list[tuple[Placeholder, tuple[int, ...]]] = []
+
+    def placeholder(self, b: LayerBuilder, dtype: np.dtype) -> Placeholder:
+        return Placeholder(replace(b, graph=self._conversions), dtype)
+
+    def input(self, b: LayerBuilder, dtype: np.dtype, order: tuple[int, ...] = ()) -> Placeholder:
+        """`order` lists the axes as the caller's memory holds them, if not in logical order."""
+        self._inputs.append((x := self.placeholder(b, dtype), order))
+        return x
+
+    def state(self, x: Placeholder, initial: Constant, written: Value) -> None:
+        if not x.asked and (codes := written.exact()):  # nothing reads it, so any scale will do
+            x.quantize(codes.qparams)
+        stored = x.settle()
+        if isinstance(stored, Quantized):
+            first, following = (y.quantize(stored.qparams.widened) for y in (initial, written))
+        else:
+            first, following = initial.floats(), written.floats()
+        assert first.data is not None
+        self.graph.states.append(ir.State(stored.tensor, following, first.data))
+
+    def output(self, b: LayerBuilder, x: Value, dtype: np.dtype, name: str) -> None:
+        if dtype.kind == "f":
+            codes = x.exact()
+            tensor = codes.tensor if codes else x.floats()
+        else:
+            codes, tensor = None, x.quantize(qparams := _integer_qparams(dtype))
+            if _DEVICE_TYPES[dtype] == ir.UINT8:
+                tensor = b.map(lambda code: qparams.steps(code).cast(ir.UINT8), tensor)
+        self.graph.outputs.append(_port(tensor, name, codes))
+
+    def finish(self) -> ir.Graph:
+        feed = ir.Graph()
+        self.graph.inputs = [_input_port(feed, x, order) for x, order in self._inputs]
+        self.graph.nodes[:0] = feed.nodes + self._conversions.nodes
+        ir.verify(self.graph)
+        return self.graph
+
+
+def _input_port(feed: ir.Graph, x: Placeholder, order: tuple[int, ...]) -> ir.Port:
+    """The port that fills `x`, through nodes that go into `feed`."""
+    b, stored = replace(x.b, graph=feed), x.settle()
+    identity = tuple(range(len(x.shape)))
+    order, dtype = order or identity, _DEVICE_TYPES.get(x.dtype, stored.tensor.dtype)
+    tensor = signed = ir.Tensor(tuple(x.shape[axis] for axis in order), dtype)
     if dtype == ir.UINT8:
-        value = feed.map(lambda x: (x.cast(ir.INT32) - 128).cast(ir.INT8), tensor)
-    _write(feed, stored.tensor, ir.Transpose(tuple(np.argsort(order).tolist())), value)
-    port = _port(tensor, entry.b.node.name, stored if example.is_floating_point() else None)
+        signed = b.map(lambda byte: (byte.cast(ir.INT32) - 128).cast(ir.INT8), tensor)
+    _write(b, stored.tensor, ir.Transpose(tuple(np.argsort(order).tolist())), signed)
+    port = _port(tensor, b.layer, stored.exact() if x.dtype.kind == "f" else None)
     return port if order == identity else replace(port, order=order)
 
 
-def state(entry: Entry, initial: Constant, written: Value) -> ir.State:
-    if not entry.asked and (codes := written.exact()):  # nothing reads it, so any grid will do
-        entry.quantize(codes.grid)
-    stored = entry.settle()
-    if isinstance(stored, Quantized):
-        first, following = (x.quantize(stored.grid.widened) for x in (initial, written))
-    else:
-        first, following = initial.floats(), written.floats()
-    assert first.data is not None
-    return ir.State(stored.tensor, following, first.data)
+def _integer_qparams(dtype: np.dtype) -> QParams:
+    return QParams.spanning(*ir.limits(_DEVICE_TYPES[dtype]))
 
 
-def output_port(b: Builder, value: Value, name: str) -> ir.Port:
-    dtype = b.node.meta["val"].dtype
-    if dtype.is_floating_point:
-        codes = value.exact()
-        return _port(codes.tensor if codes else value.floats(), name, codes)
-    tensor = value.quantize(grid := integer_grid(dtype))
-    if INTEGER_TYPES[dtype] == ir.UINT8:
-        tensor = b.map(lambda x: grid.steps(x).cast(ir.UINT8), tensor)
+def _port(tensor: ir.Tensor, name: str, codes: Quantized | None) -> ir.Port:
+    if codes:
+        return ir.Port(tensor, name, codes.qparams.scale, codes.qparams.zero_point)
     return ir.Port(tensor, name)
 
 
-def _port(tensor: ir.Tensor, name: str, value: Value | None) -> ir.Port:
-    if isinstance(value, Quantized):
-        return ir.Port(tensor, name, value.grid.scale, value.grid.zero_point)
-    return ir.Port(tensor, name)
-
-
-def _write(b: Builder, result: ir.Tensor, op: ir.Op, x: ir.Tensor) -> None:
-    b.graph.nodes.append(ir.Node(op, (x,), (result,), b.node.name))
+def _write(b: LayerBuilder, result: ir.Tensor, op: ir.Op, x: ir.Tensor) -> None:
+    b.graph.nodes.append(ir.Node(op, (x,), (result,), b.layer))

@@ -4,16 +4,17 @@ The equations are written once. In fixed point a number counts steps of `2**-bit
 constants below say how many bits each kind has; float arithmetic ignores them.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from quantport import ir
 from quantport.ir.expr import INTERPOLATION_BITS, INTERPOLATION_POINTS
 from quantport.lowering import floats
-from quantport.lowering.builder import Builder
-from quantport.pytorch import recurrence
+from quantport.lowering.builder import LayerBuilder
+
+CellKind = Literal["lstm", "gru", "tanh", "relu"]  # each names a method of `CellEquations`
 
 SUM_BITS = 16  # of a weighted sum
 TANH_BITS = 15 + INTERPOLATION_BITS
@@ -30,7 +31,7 @@ def _is_float(x: ir.Expr) -> bool:
 
 
 def _narrowed(x: ir.Expr, shift: int) -> ir.Expr:
-    """Shifted right, and saturated to int16."""
+    """`x` shifted right, and saturated to int16."""
     if _is_float(x):
         return x
     x = x.round_shift(shift) if shift else x
@@ -43,7 +44,7 @@ def _times(x: ir.Expr, gate: ir.Expr, shift: int = 0) -> ir.Expr:
 
 
 def _tanh(x: ir.Expr, bits: int = SUM_BITS) -> ir.Expr:
-    """The bits that the table does not take follow the slope, which keeps faint signals clear."""
+    """The low bits that the table drops are added along the slope, to keep faint signals."""
     if _is_float(x):
         return floats.tanh(x)
     shift = bits - TABLE_BITS
@@ -68,14 +69,14 @@ def _leak(x: ir.Expr) -> ir.Expr:
 
 
 @dataclass(frozen=True)
-class Step:
+class CellEquations:
     """Each method takes the weighted sums of the input and of the hidden state, and any memory.
 
-    It returns the next hidden state, an int16, and the next memory. That is an accumulator, and
-    like any other an int32: the roundings of a thousand steps would show in 16 bits.
+    Each returns the next hidden state, an int16, and the next memory. The memory is an int32
+    accumulator, since the roundings of a thousand steps would show in 16 bits.
     """
 
-    b: Builder
+    b: LayerBuilder
     hidden_bits: int
     memory_bits: int
 
@@ -109,18 +110,10 @@ class Step:
         return [self.b.map(lambda p, q: _narrowed(_tanh(p + q), shift), x, h)]
 
     def relu(self, x: ir.Tensor, h: ir.Tensor) -> list[ir.Tensor]:
-        """Its sums have the bits of its state, since no table fixes their range."""
+        """The sums have the bits of the hidden state, since no table fixes their range."""
         return [self.b.map(lambda p, q: _narrowed((p + q).maximum(0), 0), x, h)]
 
     def _gates(self, sums: ir.Tensor, count: int) -> list[ir.Tensor]:
         batch, width = sums.shape[0], sums.shape[1] // count
         parts = (range(gate * width, (gate + 1) * width) for gate in range(count))
         return [self.b.add(ir.Slice((range(batch), part)), sums) for part in parts]
-
-
-STEPS: dict[object, Callable[..., list[ir.Tensor]]] = {
-    recurrence.LSTM: Step.lstm,
-    recurrence.GRU: Step.gru,
-    recurrence.TANH: Step.tanh,
-    recurrence.RELU: Step.relu,
-}

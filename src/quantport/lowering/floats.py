@@ -30,9 +30,18 @@ def positive(x: ir.Expr) -> ir.Expr:
     return (x * HUGE * HUGE).maximum(0).minimum(1)
 
 
+def nonzero(x: ir.Expr) -> ir.Expr:
+    return positive(magnitude(x))
+
+
 def where(condition: ir.Expr, yes: ir.Expr, no: ir.Expr) -> ir.Expr:
-    """By a result of `positive`."""
+    """`condition` is a result of `positive`."""
     return select(condition.bitcast() >> 29, yes, no)
+
+
+def clamp(x: ir.Expr, low: float, high: float) -> ir.Expr:
+    x = x.maximum(low) if low > -math.inf else x
+    return x.minimum(high) if high < math.inf else x
 
 
 def sign(x: ir.Expr) -> ir.Expr:
@@ -41,7 +50,7 @@ def sign(x: ir.Expr) -> ir.Expr:
 
 def small_integer(x: ir.Expr, low: int, high: int) -> ir.Expr:
     """The nearest int32 from `low` to `high`, both under 2**22 in size. Cheaper than a cast."""
-    carrier = 1.5 * WHOLE  # a sum with it rounds to a whole number, in its lowest bits
+    carrier = 1.5 * WHOLE  # adding this leaves the rounded number in the lowest bits
     return (x.maximum(low).minimum(high) + carrier).bitcast() - constant(carrier).bitcast()
 
 
@@ -62,11 +71,11 @@ def truncate(x: ir.Expr) -> ir.Expr:
 
 
 def exp(x: ir.Expr) -> ir.Expr:
-    """It saturates at both ends."""
+    """The result saturates at both ends of the range of float32."""
     x = x.maximum(-87.0).minimum(88.0)
     power = (x * (1 / math.log(2))).cast(ir.INT32)
     whole = power.cast(ir.FLOAT32)
-    head = 355 / 512  # of log(2): short, so that its product is exact
+    head = 355 / 512  # the first bits of log(2), few enough for an exact product
     rest = x - whole * head - whole * (math.log(2) - head)
     series = polynomial(rest, [1 / math.factorial(n) for n in range(8)])
     return series * ((power + 127) << 23).bitcast()
@@ -127,7 +136,7 @@ def erf(x: ir.Expr) -> ir.Expr:
 
 
 def sin(x: ir.Expr, turns: float = 0) -> ir.Expr:
-    """Of `x` plus a fraction of a turn."""
+    """The sine of `x` plus a fraction of a turn."""
     phase = x * (1 / math.tau) + turns
     phase = phase - nearest(phase)
     angle = phase.minimum(0.5 - phase).maximum(-0.5 - phase) * math.tau  # within a quarter turn

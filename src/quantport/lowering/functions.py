@@ -16,8 +16,8 @@ def magnitude(x: ir.Expr) -> ir.Expr:
 
 
 def select(condition: ir.Expr, yes: ir.Expr, no: ir.Expr) -> ir.Expr:
-    """By an int32 that is 0 or 1."""
-    if yes.dtype == ir.FLOAT32:  # by their bits, since zero times infinity is not zero
+    """`condition` is an int32 that is 0 or 1."""
+    if yes.dtype == ir.FLOAT32:  # select the bits, since zero times infinity is not zero
         return select(condition, yes.bitcast(), no.bitcast()).bitcast()
     return (condition * yes.cast(ir.INT32) + (1 - condition) * no.cast(ir.INT32)).cast(yes.dtype)
 
@@ -51,7 +51,7 @@ def log2(x: ir.Expr) -> ir.Expr:
     """`2**LOG_BITS * log2(x)` for a positive int32, to about 16 bits after the point."""
     zeros = x.leading_zeros()
     position = (((x << (zeros - 1)) >> 14) - 3 * 2**15).cast(ir.INT16)
-    # The curve holds only the gap to a straight line, which is small and so finely resolved.
+    # The table holds only the gap to a straight line, which is small and so finely resolved.
     fractions = np.linspace(0, 1, INTERPOLATION_POINTS)
     gaps = np.rint((np.log2(1 + fractions) - fractions) * 2**18).astype(np.int16)
     gap = position.interpolate(gaps).round_shift(18 + INTERPOLATION_BITS - LOG_BITS)

@@ -1,24 +1,25 @@
-"""Between PyTorch's channels-first images and signals, and the IR's NHWC."""
+"""Converts between channels-first images or signals and the IR's NHWC.
+
+`dims` is the number of spatial axes, 1 or 2. The IR holds a signal as an image one row high.
+"""
 
 from collections.abc import Sequence
 
 from quantport import ir
-from quantport.lowering.builder import Builder
+from quantport.lowering.builder import LayerBuilder
 
 
-def to_nhwc(b: Builder, x: ir.Tensor, dims: int) -> ir.Tensor:
-    """From (N, C, *sizes) or (C, *sizes), with `dims` sizes. A signal is one row high."""
-    channels, *sizes = x.shape[-dims - 1 :]
+def to_nhwc(b: LayerBuilder, x: ir.Tensor, dims: int) -> ir.Tensor:
+    """From (N, C, *sizes) or (C, *sizes)."""
     batch = x.shape[0] if x.rank == dims + 2 else 1
-    return b.transpose(b.reshape(x, (batch, channels, *pair(sizes, dims, 1))), (0, 2, 3, 1))
+    image = b.reshape(x, (batch, x.shape[-dims - 1], *image_size(x.shape, dims)))
+    return b.transpose(image, (0, 2, 3, 1))
 
 
-def from_nhwc(b: Builder, x: ir.Tensor) -> ir.Tensor:
-    return b.reshape(b.transpose(x, (0, 3, 1, 2)), b.shape)
+def from_nhwc(b: LayerBuilder, x: ir.Tensor) -> ir.Tensor:
+    return b.result(b.transpose(x, (0, 3, 1, 2)))
 
 
-def pair(values: Sequence[int] | int, dims: int, neutral: int) -> tuple[int, int]:
-    """An option for each of `dims` axes, or one for all, as (height, width)."""
-    each = [values] if isinstance(values, int) else list(values)
-    height, width = [neutral] * (2 - dims) + each * (dims // len(each))
-    return height, width
+def image_size(shape: Sequence[int], dims: int) -> tuple[int, int]:
+    """The height and width of a channels-first shape."""
+    return shape[-2] if dims == 2 else 1, shape[-1]

@@ -13,17 +13,17 @@ from typing import NamedTuple
 import numpy as np
 
 from quantport import ir
+from quantport.ir.builder import Body
 from quantport.ir.expr import INTERPOLATION_BITS, INTERPOLATION_POINTS
-from quantport.lowering.builder import Body
-from quantport.lowering.grid import Grid
+from quantport.lowering.qparams import QParams
 
 CODES = np.arange(-(2**15), 2**15)
 ZOOMS = range(INTERPOLATION_BITS + 1)
-LARGEST = 2**15 - 1  # of a table's entries and of its slopes
-TOLERANCE = 1.5  # in table units: rounding an int16 then leaves it within two steps
+LARGEST = 2**15 - 1  # the limit on a table's entries and on its slopes
+TOLERANCE = 1.5  # in table units, so that a result rounded to int16 is within two steps
 
 
-class Table(NamedTuple):
+class _Interpolation(NamedTuple):
     """`points * gain`, spread over the `2**16 >> zoom` codes about `centre`, and level beyond."""
 
     points: np.ndarray
@@ -39,30 +39,30 @@ class Table(NamedTuple):
         return value * self.gain if self.gain > 1 else value
 
     def values(self) -> np.ndarray:
-        """For each code, in table units."""
+        """The table's result for each code, in table units."""
         return self(ir.operand(0, ir.INT16)).evaluate([CODES]) / 2**INTERPOLATION_BITS
 
 
-def int16_table(values: np.ndarray, grid: Grid) -> Body:
-    """An expression for `values[code + 32768]`, rounded onto `grid`."""
-    real = np.nan_to_num(values).clip(*grid.decode([grid.low, grid.high]).tolist())
-    codes = (real / grid.scale + grid.zero_point).clip(grid.low, grid.high)
-    if grid.dtype == ir.INT16:  # a table of the codes themselves is one operation on an NPU
+def int16_table(values: np.ndarray, qparams: QParams) -> Body:
+    """An expression for `values[code + 32768]`, quantized with `qparams`."""
+    real = np.nan_to_num(values).clip(*qparams.decode([qparams.low, qparams.high]).tolist())
+    codes = (real / qparams.scale + qparams.zero_point).clip(qparams.low, qparams.high)
+    if qparams.dtype == ir.INT16:  # a table of the codes themselves is one operation on an NPU
         unit, tolerance = 1.0, TOLERANCE
     else:  # a quarter of a step, where sixteen bits can resolve that
         unit = 2.0 ** math.ceil(math.log2(max(np.abs(codes).max(), 1) / LARGEST))
         tolerance = max(TOLERANCE, 0.25 / unit)
     tables = _fit(codes / unit, tolerance)
     reached = np.sum([table.values() for table in tables], axis=0) * unit
-    inside = grid.low <= reached.min() and reached.max() <= grid.high
-    bounds = None if inside else (grid.low, grid.high)
-    rescale = ir.Rescale.by(unit / 2**INTERPOLATION_BITS, grid.dtype, bounds=bounds)
+    inside = qparams.low <= reached.min() and reached.max() <= qparams.high
+    bounds = None if inside else (qparams.low, qparams.high)
+    rescale = ir.Rescale.by(unit / 2**INTERPOLATION_BITS, qparams.dtype, bounds=bounds)
     return lambda code: reduce(add, (table(code) for table in tables)).rescale(rescale)
 
 
-def _fit(wanted: np.ndarray, tolerance: float) -> list[Table]:
-    def rank(table: Table) -> tuple[int, float]:
-        """Better if its first miss comes later, and then if that miss is smaller."""
+def _fit(wanted: np.ndarray, tolerance: float) -> list[_Interpolation]:
+    def rank(table: _Interpolation) -> tuple[int, float]:
+        """A table is better if its first miss comes later, or else if that miss is smaller."""
         errors = np.abs(missing - table.values())
         misses = np.flatnonzero(errors > tolerance)
         return (int(misses[0]), -errors[misses[0]]) if len(misses) else (len(CODES), 0)
@@ -79,7 +79,7 @@ def _fit(wanted: np.ndarray, tolerance: float) -> list[Table]:
         tables.append(max(options, key=rank))
 
 
-def _where_it_varies(wanted: np.ndarray) -> Table:
+def _where_it_varies(wanted: np.ndarray) -> _Interpolation:
     """A table that leaves out the level stretches at both ends."""
     first = CODES[np.argmax(np.abs(wanted - wanted[0]) > 0.25)]
     last = CODES[-1 - np.argmax(np.abs(wanted - wanted[-1])[::-1] > 0.25)]
@@ -87,14 +87,14 @@ def _where_it_varies(wanted: np.ndarray) -> Table:
     return _through(wanted, int(first + last) // 2 if zoom else 0, zoom)
 
 
-def _correction(missing: np.ndarray, start: int, zoom: int) -> Table:
+def _correction(missing: np.ndarray, start: int, zoom: int) -> _Interpolation:
     """A table that starts just before the code `start`, and is zero beyond its own stretch."""
     spacing = 2 ** (INTERPOLATION_BITS - zoom)
     centre = (start // spacing + INTERPOLATION_POINTS // 2 - 2) * spacing
     return _through(missing, centre, zoom, fades=True)
 
 
-def _through(wanted: np.ndarray, centre: int, zoom: int, *, fades: bool = False) -> Table:
+def _through(wanted: np.ndarray, centre: int, zoom: int, *, fades: bool = False) -> _Interpolation:
     """The table that follows `wanted`; one that `fades` starts and finishes at zero."""
     spacing = 2 ** (INTERPOLATION_BITS - zoom)
     halves = centre + spacing / 2 * np.arange(1 - INTERPOLATION_POINTS, INTERPOLATION_POINTS)
@@ -112,7 +112,7 @@ def _through(wanted: np.ndarray, centre: int, zoom: int, *, fades: bool = False)
     gain = 1
     while not _fits(entries := np.rint(points / gain)):
         gain *= 2
-    return Table(entries.astype(np.int16), gain, centre, zoom)
+    return _Interpolation(entries.astype(np.int16), gain, centre, zoom)
 
 
 def _fits(entries: np.ndarray) -> bool:

@@ -1,39 +1,40 @@
-"""What a PyTorch tensor is while it is being lowered.
+"""What a model's tensor is while it is being lowered.
 
-A quantized graph names a result's grid only afterwards, in the `quantize` that follows. So a
-rule returns a `Value`, which writes its IR once it is asked for codes on some grid, or for floats.
-That is how an activation function or a reshape between a layer and its `quantize` costs nothing.
+A quantized graph names a result's scale only afterwards, in the `quantize` that follows. So an
+operator returns a `Value`, which writes its IR once it is asked for codes or for floats. That is
+how an activation function or a reshape between a layer and its `quantize` costs nothing.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import torch
+from numpy.typing import ArrayLike
 
 from quantport import ir
-from quantport.lowering.builder import Builder
-from quantport.lowering.grid import Grid
+from quantport.lowering.builder import LayerBuilder
+from quantport.lowering.qparams import QParams
 
 
 class Value(ABC):
     shape: ir.Shape
 
     @abstractmethod
-    def quantize(self, grid: Grid) -> ir.Tensor:
-        """The value rounded onto `grid`."""
+    def quantize(self, qparams: QParams) -> ir.Tensor:
+        """The value as codes with these parameters."""
 
     @abstractmethod
     def floats(self) -> ir.Tensor: ...
 
     def exact(self) -> "Quantized | None":
-        """The value as codes, if it already lies on a grid."""
+        """The value as codes, if it is already quantized."""
         return None
 
     def computed_floats(self) -> ir.Tensor | None:
-        """Its floats, if the graph computes them anyway."""
+        """The value as floats, if the graph computes them anyway."""
         return None
 
 
@@ -41,46 +42,47 @@ class Value(ABC):
 class Quantized(Value):
     """Codes that the graph holds. A tensor of integers is one too, with a scale of 1."""
 
-    b: Builder
+    b: LayerBuilder
     tensor: ir.Tensor
-    grid: Grid
+    qparams: QParams
 
     def __post_init__(self) -> None:
         self.shape = self.tensor.shape
+
+    grid = property(lambda self: self.qparams)  # TEMPORARY
 
     def exact(self) -> "Quantized":
         return self
 
-    def quantize(self, grid: Grid) -> ir.Tensor:
-        own = self.grid
-        if grid.widened != own.widened:
-            rescale = grid.rescale(own.scale)
+    def quantize(self, qparams: QParams) -> ir.Tensor:
+        own = self.qparams
+        if qparams.widened != own.widened:
+            rescale = qparams.rescale(own.scale)
             return self.b.map(lambda x: x.rescale(rescale, own.zero_point), self.tensor)
-        if grid.low <= own.low and own.high <= grid.high:
+        if qparams.low <= own.low and own.high <= qparams.high:
             return self.tensor
-        return self.b.map(lambda x: x.maximum(grid.low).minimum(grid.high), self.tensor)
+        return self.b.map(lambda x: x.maximum(qparams.low).minimum(qparams.high), self.tensor)
 
     def floats(self) -> ir.Tensor:
-        return self.b.map(self.grid.to_float, self.tensor)
+        return self.b.map(self.qparams.to_float, self.tensor)
 
     def for_kernels(self) -> "Quantized":
-        """The IR's sums take no zero point with int16, so such codes move to a symmetric grid."""
-        if self.grid.dtype == ir.INT8 or not self.grid.zero_point:
+        """The IR's sums take no zero point with int16, so such codes become symmetric."""
+        if self.qparams.dtype == ir.INT8 or not self.qparams.zero_point:
             return self
-        grid = Grid.spanning(-32767, 32767, self.grid.scale * self.grid.reach / 32767)
-        return Quantized(self.b, self.quantize(grid), grid)
+        return rounded(self.b, self, QParams.int16(self.qparams.scale * self.qparams.reach))
 
 
 @dataclass(eq=False)
 class Floats(Value):
-    b: Builder
+    b: LayerBuilder
     tensor: ir.Tensor
 
     def __post_init__(self) -> None:
         self.shape = self.tensor.shape
 
-    def quantize(self, grid: Grid) -> ir.Tensor:
-        return self.b.map(grid.from_float, self.tensor)
+    def quantize(self, qparams: QParams) -> ir.Tensor:
+        return self.b.map(qparams.from_float, self.tensor)
 
     def floats(self) -> ir.Tensor:
         return self.tensor
@@ -94,17 +96,17 @@ class Deferred(Value):
     def __init__(
         self,
         shape: ir.Shape,
-        on_grid: Callable[[Grid], ir.Tensor],
+        in_integers: Callable[[QParams], ir.Tensor],
         in_float: Callable[[], ir.Tensor],
     ) -> None:
-        self.shape, self._on_grid, self._in_float = shape, on_grid, in_float
+        self.shape, self._in_integers, self._in_float = shape, in_integers, in_float
         # No functools.cache: recipes call each other, and its frames would fill the C stack.
-        self._written: dict[Grid | None, ir.Tensor] = {}
+        self._written: dict[QParams | None, ir.Tensor] = {}
 
-    def quantize(self, grid: Grid) -> ir.Tensor:
-        if grid not in self._written:
-            self._written[grid] = self._on_grid(grid)
-        return self._written[grid]
+    def quantize(self, qparams: QParams) -> ir.Tensor:
+        if qparams not in self._written:
+            self._written[qparams] = self._in_integers(qparams)
+        return self._written[qparams]
 
     def floats(self) -> ir.Tensor:
         if None not in self._written:
@@ -115,89 +117,136 @@ class Deferred(Value):
         return self._written.get(None)
 
 
-class Encoding(NamedTuple):
-    """A quantized constant is `steps * scale`, two tensors of its shape."""
+class QuantizedArray(NamedTuple):
+    """A constant as `steps * scale`. Both have its shape, and `steps` is codes less zero points."""
 
-    steps: torch.Tensor
-    scale: torch.Tensor
+    steps: np.ndarray
+    scale: np.ndarray
+
+    @classmethod
+    def of(
+        cls, codes: ArrayLike, scale: ArrayLike, zero_point: ArrayLike = 0, axis: int = 0
+    ) -> "QuantizedArray":
+        """A parameter is a number, a vector along `axis`, or a matrix of (rows, groups)."""
+        codes = np.asarray(codes, np.int32)
+
+        def spread(parameter: np.ndarray) -> np.ndarray:
+            if parameter.ndim == 2:
+                return parameter.repeat(codes.shape[-1] // parameter.shape[1], axis=1)
+            shape = [1] * codes.ndim
+            if parameter.size > 1:
+                shape[axis] = -1
+            return np.broadcast_to(parameter.reshape(shape), codes.shape)
+
+        steps = np.asarray(codes - spread(np.asarray(zero_point, np.int32)))
+        return cls(steps, spread(np.asarray(scale, np.float64)))
 
 
 @dataclass(eq=False)
 class Constant(Value):
-    b: Builder
-    data: torch.Tensor
-    encoding: Encoding | None = None
+    b: LayerBuilder
+    data: np.ndarray
+    quantized: QuantizedArray | None = None  # the integers that `data` was dequantized from
 
     def __post_init__(self) -> None:
-        self.shape = tuple(self.data.shape)
+        self.shape = self.data.shape
 
     @property
     def array(self) -> np.ndarray:
-        return self.data.double().numpy()
+        return np.asarray(self.data, np.float64)
 
-    def quantize(self, grid: Grid) -> ir.Tensor:
-        return ir.Tensor.constant(grid.encode(self.array))
+    def quantize(self, qparams: QParams) -> ir.Tensor:
+        return ir.Tensor.constant(qparams.encode(self.array))
 
     def floats(self) -> ir.Tensor:
         return ir.Tensor.constant(self.array.astype(np.float32))
 
+    def transposed(self) -> "Constant":
+        quantized = self.quantized and QuantizedArray(*(part.T for part in self.quantized))
+        return Constant(self.b, self.data.T, quantized)
+
     def blocks(self) -> tuple[np.ndarray, np.ndarray] | None:
         """A matrix as int8 (rows, blocks, size), and float32 scales (rows, blocks, 1)."""
-        if self.encoding is None or len(self.shape) != 2:
+        if self.quantized is None or len(self.shape) != 2:
             return None
-        steps, scale = (part.numpy() for part in self.encoding)
+        steps, scale = self.quantized
         if steps.min() < -128 or steps.max() > 127:
             return None
         changes = np.flatnonzero(np.diff(scale).any(axis=0)) + 1
         shape = (len(steps), -1, np.gcd.reduce([*changes, self.shape[1]]))
-        return steps.reshape(shape).astype(np.int8), scale.reshape(shape)[..., :1].astype(
-            np.float32
-        )
+        scales = scale.reshape(shape)[..., :1]
+        return steps.reshape(shape).astype(np.int8), scales.astype(np.float32)
 
     def exact(self) -> Quantized | None:
-        if self.encoding is None:
+        if self.quantized is None:
             return None
-        steps, scale = (part.numpy() for part in self.encoding)
+        steps, scale = self.quantized
         low, high = min(int(steps.min()), 0), max(int(steps.max()), 0)
         if np.ptp(scale) or (high - low > 255 and not -(2**15) <= low <= high < 2**15):
             return None
         zero_point = 0 if high - low > 255 else max(0, -128 - low)
-        grid = Grid.spanning(low + zero_point, high + zero_point, float(scale.flat[0]), zero_point)
-        codes = np.asarray(steps + grid.zero_point).astype(grid.dtype)
-        return Quantized(self.b, ir.Tensor.constant(codes), grid)
+        qparams = QParams.spanning(low + zero_point, high + zero_point, scale.item(0), zero_point)
+        codes = np.asarray(steps + qparams.zero_point).astype(qparams.dtype)
+        return Quantized(self.b, ir.Tensor.constant(codes), qparams)
 
 
-def as_value(b: Builder, x: Value | float) -> Value:
-    return x if isinstance(x, Value) else Constant(b, torch.tensor(x))
+def as_value(b: LayerBuilder, x: Value | float) -> Value:
+    """A Python float counts as a float32."""
+    if isinstance(x, Value):
+        return x
+    with np.errstate(over="ignore"):
+        return Constant(b, np.array(x, np.float32 if isinstance(x, float) else None))
+
+
+def rounded(b: LayerBuilder, x: Value, qparams: QParams) -> Quantized:
+    return Quantized(b, x.quantize(qparams), qparams)
 
 
 def small_integers(x: Value) -> Quantized | None:
-    """`x` as the int8 or int16 codes that integer kernels take, if it is such."""
+    """`x` as the int8 or int16 codes that integer kernels take, if it is quantized so."""
     codes = x.exact()
-    return codes if codes and codes.grid.dtype != ir.INT32 else None
+    return codes if codes and codes.qparams.dtype != ir.INT32 else None
+
+
+def kernel_codes(x: Value) -> Quantized | None:
+    """As `small_integers`, for the IR's sums."""
+    codes = small_integers(x)
+    return codes and codes.for_kernels()
+
+
+def integer_or_float(
+    b: LayerBuilder,
+    codes: Quantized | None,
+    in_integers: Callable[[Quantized, QParams], ir.Tensor],
+    in_float: Callable[[], ir.Tensor],
+) -> Value:
+    """The result of an operator that computes in integers only if its input has `codes`."""
+    if codes is None:
+        return Floats(b, in_float())
+    return Deferred(b.shape, partial(in_integers, codes), in_float)
 
 
 def moved(
-    b: Builder, x: Value, move: Callable[[ir.Tensor], ir.Tensor], shape: ir.Shape | None = None
+    b: LayerBuilder, x: Value, move: Callable[[ir.Tensor], ir.Tensor], shape: ir.Shape | None = None
 ) -> Value:
     """`move` only selects elements, so it may run before quantizing or after.
 
-    `shape` is that of its result, where that is not the call's.
+    `shape` is the shape of what `move` returns, if that differs from the layer's result.
     """
     if codes := x.exact():
-        return Quantized(b, move(codes.tensor), codes.grid)
+        return Quantized(b, move(codes.tensor), codes.qparams)
     shape = b.shape if shape is None else shape
-    return Deferred(shape, lambda grid: move(x.quantize(grid)), lambda: move(x.floats()))
+    return Deferred(shape, lambda qparams: move(x.quantize(qparams)), lambda: move(x.floats()))
 
 
-def clamped(b: Builder, x: Value, low: float, high: float) -> Value:
+def reshaped(b: LayerBuilder, x: Value, shape: ir.Shape) -> Value:
+    return moved(b, x, lambda tensor: b.reshape(tensor, shape), shape)
+
+
+def combined(b: LayerBuilder, combine: Callable[..., ir.Tensor], *inputs: Value) -> Deferred:
+    """`combine` only selects among elements of the inputs, so each is quantized as the result."""
     return Deferred(
-        x.shape,
-        lambda grid: x.quantize(grid.clamped(low, high)),
-        lambda: b.map(lambda real: clamp_float(real, low, high), x.floats()),
+        b.shape,
+        lambda qparams: combine(*[x.quantize(qparams) for x in inputs]),
+        lambda: combine(*[x.floats() for x in inputs]),
     )
-
-
-def clamp_float(real: ir.Expr, low: float, high: float) -> ir.Expr:
-    real = real.maximum(low) if low > -np.inf else real
-    return real.minimum(high) if high < np.inf else real

@@ -11,20 +11,24 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-import quantport.pytorch.rules  # noqa: F401 (registers them)
 from quantport import ir
 from quantport.errors import QuantportError
-from quantport.lowering import boundary
-from quantport.lowering.builder import Builder
-from quantport.lowering.constants import fold, is_constant
-from quantport.lowering.counting import INTEGERS, WIDE, count
-from quantport.lowering.curve import is_pointwise, trace_curve
-from quantport.lowering.registry import RULES
-from quantport.lowering.values import Constant, Quantized, Value
-from quantport.pytorch.capture import Program, arguments
-from quantport.pytorch.compat import pytree
+from quantport.lowering.boundary import Boundary
+from quantport.lowering.values import Quantized, Value
+from quantport.pytorch.capture import Program
+from quantport.pytorch.compat import decomposed, pytree
 from quantport.pytorch.limits import check_tensor
-from quantport.pytorch.nodes import layer_name, written_state
+from quantport.pytorch.nodes import arguments, written_state
+from quantport.pytorch.rules import REARRANGING, RULES
+from quantport.pytorch.rules.builder import NodeBuilder, numpy_dtype
+from quantport.pytorch.rules.constants import TensorConstant, fold, is_constant
+from quantport.pytorch.rules.pointwise import (
+    INTEGERS,
+    WIDE_INTEGERS,
+    integer_arithmetic,
+    is_pointwise,
+    tabulate,
+)
 from quantport.pytorch.speed import quick_tracing
 
 _FRAMES_PER_NODE = 10
@@ -40,7 +44,7 @@ class Lowered:
 
 def lower(program: Program) -> Lowered:
     exported = _decompose(program.exported)
-    # A deferred value asks those before it for their tensors, as far back as the last quantize.
+    # A deferred value asks earlier values for their tensors, as far back as the last quantize.
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(limit + _FRAMES_PER_NODE * len(exported.graph.nodes))
     try:
@@ -52,45 +56,41 @@ def lower(program: Program) -> Lowered:
 def _lower(exported: ExportedProgram, examples: tuple[torch.Tensor, ...]) -> Lowered:
     signature = exported.graph_signature
     nodes = {node.name: node for node in exported.graph.nodes}
-    # Three stages, since how an input is stored is known only once its readers are lowered.
-    feed, entry, body = ir.Graph(), ir.Graph(), ir.Graph()
-
-    values: dict[fx.Node, Any] = {}
     stored = {**exported.state_dict, **exported.constants}
     written = {target: nodes[name] for name, target in written_state(exported).items()}
-    inputs, buffers = [], []
+    boundary, orders = Boundary(), map(_memory_order, examples)
+    graph = boundary.graph
+
+    values: dict[fx.Node, Any] = {}
+    states = []
     for spec in signature.input_specs:
-        b = Builder(entry, node := nodes[spec.arg.name])
+        b = NodeBuilder.of(graph, node := nodes[spec.arg.name])
         _check_shapes(b)
-        if spec.target is None or spec.target in written:
-            _require_elements(b)
-            values[node] = boundary.Entry(b, node.meta["val"].dtype)
         if spec.target is None:
-            inputs.append(node)
+            _require_elements(b)
+            values[node] = boundary.input(b, numpy_dtype(node), next(orders))
         elif spec.target in written:
-            initial = Constant(b, stored[spec.target].detach().clone())
-            buffers.append((node, initial, written[spec.target]))
+            _require_elements(b)
+            values[node] = boundary.placeholder(b, numpy_dtype(node))
+            initial = TensorConstant(b, stored[spec.target].detach().clone())
+            states.append((values[node], initial, written[spec.target]))
         else:
-            values[node] = Constant(b, stored[spec.target].detach())
+            values[node] = TensorConstant(b, stored[spec.target].detach())
 
     for node in _live_calls(exported.graph):
-        with _blaming(b := Builder(body, node)):
+        with _blaming(graph, node) as b:
             values[node] = _lower_call(b, values)
 
-    graph = ir.Graph()
     for index, name in enumerate(signature.user_outputs):
-        with _blaming(b := Builder(body, nodes[name])):
+        with _blaming(graph, node := nodes[name]) as b:
             _require_elements(b)
-            graph.outputs.append(boundary.output_port(b, values[b.node], f"output_{index}"))
-    for node, initial, update in buffers:
-        with _blaming(Builder(body, update)):
-            graph.states.append(boundary.state(values[node], initial, values[update]))
-    for node, example in zip(inputs, examples, strict=True):
-        graph.inputs.append(boundary.input_port(values[node], example, Builder(feed, node)))
-    graph.nodes = feed.nodes + entry.nodes + body.nodes
-    ir.verify(graph)
+            boundary.output(b, values[node], numpy_dtype(node), f"output_{index}")
+    for state, initial, update in states:
+        with _blaming(graph, update):
+            boundary.state(state, initial, values[update])
+    boundary.finish()
 
-    quantize = torch.ops.quantized_decomposed.quantize_per_tensor
+    quantize = decomposed.quantize_per_tensor
     calls = (n for n in values if getattr(n.target, "overloadpacket", None) is quantize)
     codes = {n: values[n] for n in calls if type(values[n]) is Quantized}
     floats = {
@@ -99,17 +99,22 @@ def _lower(exported: ExportedProgram, examples: tuple[torch.Tensor, ...]) -> Low
     return Lowered(graph, exported, codes, floats)
 
 
-def _lower_call(b: Builder, values: dict[fx.Node, Any]) -> Any:
+def _memory_order(example: torch.Tensor) -> tuple[int, ...]:
+    return () if example.is_contiguous() else tuple(example.dim_order())
+
+
+def _lower_call(b: NodeBuilder, values: dict[fx.Node, Any]) -> Any:
     if b.node.target is operator.getitem:
         results, index = fx.map_arg(arguments(b.node), values.__getitem__)
         if index >= len(results):
             raise b.refusal(f"result {index} is not supported", "Use the first result only")
         return results[index]
     _check_shapes(b)
-    if is_constant(b, values):
-        return fold(b, values)
-    # A table takes a whole chain on narrow integers, so only wide ones are counted first.
-    if value := count(b, values, WIDE) or trace_curve(b, values) or count(b, values, INTEGERS):
+    if is_constant(b.node, values):
+        return fold(b, values, REARRANGING)
+    # A table takes a whole chain on narrow integers, so only wide ones try arithmetic first.
+    value = integer_arithmetic(b, values, WIDE_INTEGERS) or tabulate(b, values)
+    if value := value or integer_arithmetic(b, values, INTEGERS):
         return value
     if b.node.target in RULES:
         return RULES[b.node.target](b, *fx.map_arg(arguments(b.node), values.__getitem__))
@@ -125,10 +130,11 @@ def _lower_call(b: Builder, values: dict[fx.Node, Any]) -> Any:
 
 
 @contextmanager
-def _blaming(b: Builder) -> Iterator[None]:
+def _blaming(graph: ir.Graph, node: fx.Node) -> Iterator[NodeBuilder]:
     """Names the layer when a rule meets a use of its operator that it did not foresee."""
+    b = NodeBuilder.of(graph, node)
     try:
-        yield
+        yield b
     except QuantportError:
         raise
     except Exception as error:
@@ -138,12 +144,12 @@ def _blaming(b: Builder) -> Iterator[None]:
         ) from error
 
 
-def _require_elements(b: Builder) -> None:
+def _require_elements(b: NodeBuilder) -> None:
     if 0 in b.shape:
         raise b.refusal("it has no elements", "Leave it out of the inputs, outputs and state")
 
 
-def _check_shapes(b: Builder) -> None:
+def _check_shapes(b: NodeBuilder) -> None:
     for result in pytree.tree_leaves(b.node.meta.get("val")):
         sizes = result.shape if isinstance(result, torch.Tensor) else [result]
         if any(isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) for size in sizes):
@@ -152,7 +158,7 @@ def _check_shapes(b: Builder) -> None:
                 "Compile without dynamic_shapes, and avoid shapes that depend on the data",
             )
         if isinstance(result, torch.Tensor):
-            check_tensor(layer_name(b.node), sizes)
+            check_tensor(b.layer, sizes)
 
 
 def _live_calls(graph: fx.Graph) -> list[fx.Node]:

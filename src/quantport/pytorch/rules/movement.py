@@ -1,164 +1,124 @@
-"""Operators that only move elements: reshapes, permutations, padding, slices and joins."""
+"""Operators that move, pick or write elements."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 
-from quantport import ir
-from quantport.lowering.builder import Builder
-from quantport.lowering.casts import cast
-from quantport.lowering.grid import Grid
-from quantport.lowering.registry import rule
-from quantport.lowering.values import Constant, Deferred, Quantized, Value, moved
-from quantport.pytorch.rules.indexing import broadcast, fixed_pattern, gathered
-
-aten = torch.ops.aten
+from quantport.lowering import indexing, movement
+from quantport.lowering.selection import Where
+from quantport.lowering.values import Constant, Value, moved, reshaped
+from quantport.pytorch.compat import pytree
+from quantport.pytorch.nodes import arguments
+from quantport.pytorch.rules.builder import NodeBuilder, Rules, aten
+from quantport.pytorch.rules.constants import TensorConstant, tensor_of
 
 
-@rule(
-    aten.alias.default,
-    aten.clone.default,
-    aten.detach.default,
-    aten.lift_fresh_copy.default,
-    rearranges=True,
-)
-def identity(b: Builder, x: Value, *_: Any) -> Value:
-    return x
-
-
-@rule(aten._to_copy.default)
-def convert(b: Builder, x: Value, *_: Any) -> Value:
-    return cast(b, x)
-
-
-@rule(
-    aten.view.default,
-    aten._unsafe_view.default,
-    aten.squeeze,
-    aten.unsqueeze.default,
-    rearranges=True,
-)
-def reshape(b: Builder, x: Value, *_: Any) -> Value:
-    return moved(b, x, lambda tensor: b.reshape(tensor, b.shape))
-
-
-@rule(aten.permute.default, rearranges=True)
-def permute(b: Builder, x: Value, dims: Sequence[int]) -> Value:
-    return moved(b, x, lambda tensor: b.transpose(tensor, [axis % len(dims) for axis in dims]))
-
-
-@rule(aten.transpose.int, aten.t.default, rearranges=True)
-def transpose(b: Builder, x: Value, first: int = 0, second: int = -1) -> Value:
-    order = list(range(len(x.shape)))
-    if order:
-        order[first], order[second] = order[second], order[first]
-    return permute(b, x, order)
-
-
-def take(b: Builder, x: Value, kept: dict[int, slice], shape: ir.Shape) -> Value:
-    """Slices some axes; `shape` may drop those that end up with one element."""
-    kept = {axis % len(x.shape): part for axis, part in kept.items()}
-    ranges = tuple(range(size)[kept.get(axis, slice(None))] for axis, size in enumerate(x.shape))
-    if tuple(map(len, ranges)) == x.shape == shape:
-        return x
-    if 0 in shape:
-        return Constant(b, torch.empty(shape))
-    return moved(b, x, lambda tensor: b.reshape(b.add(ir.Slice(ranges), tensor), shape), shape)
-
-
-@rule(aten.slice.Tensor, rearranges=True)
-def slice_axis(
-    b: Builder, x: Value, axis: int, start: int | None, stop: int | None, step: int
-) -> Value:
-    return take(b, x, {axis: slice(start, stop, step)}, b.shape)
-
-
-@rule(aten.select.int, rearranges=True)
-def select(b: Builder, x: Value, axis: int, index: int) -> Value:
-    return take(b, x, {axis: slice(index, index + 1 or None)}, b.shape)
-
-
-@rule(aten.split.Tensor, aten.split_with_sizes.default, rearranges=True)
-def split(b: Builder, x: Value, _: Any, axis: int) -> list[Value]:
-    shapes = [tuple(part.shape) for part in b.node.meta["val"]]
-    stops = accumulate(shape[axis] for shape in shapes)
-    return [
-        take(b, x, {axis: slice(stop - shape[axis], stop)}, shape)
-        for shape, stop in zip(shapes, stops, strict=True)
-    ]
-
-
-@rule(aten.cat.default)
-def concatenate(b: Builder, parts: Sequence[Value], axis: int) -> Value:
-    parts = [part for part in parts if 0 not in part.shape]
-    codes = [part.exact() for part in parts]
-    if codes[0] and all(part and part.grid.widened == codes[0].grid.widened for part in codes):
-        grids = [part.grid for part in codes if part]
-        grid = replace(grids[0], low=min(g.low for g in grids), high=max(g.high for g in grids))
-        return Quantized(b, b.concat([part.tensor for part in codes if part], axis), grid)
-    return Deferred(
-        b.shape,
-        lambda grid: b.concat([part.quantize(grid) for part in parts], axis),
-        lambda: b.concat([part.floats() for part in parts], axis),
+def _fixed_pattern(b: NodeBuilder, x: Value, *options: Any) -> Value:
+    """PyTorch runs the operator on the elements' positions, so its own rules for edges hold."""
+    leaves = pytree.tree_leaves(options)
+    if any(isinstance(leaf, Value) and not isinstance(leaf, Constant) for leaf in leaves):
+        raise b.refusal("it has indices that are computed at run time", "Index along one axis")
+    plain = pytree.tree_map_only(Constant, tensor_of, options)
+    # A resize finds its neighbours in its input's precision, so the positions must be float32.
+    # That holds 24 bits, hence two parts.
+    parts = np.divmod(indexing.positions(x.shape), 2**24)
+    high, low = (b.call(torch.tensor(part).float(), *plain).long().numpy() for part in parts)
+    return moved(
+        b, x, lambda tensor: indexing.rearranged(b, tensor, np.asarray(high * 2**24 + low))
     )
 
 
-@rule(aten.slice_scatter.default)
-def slice_scatter(b: Builder, x: Value, part: Value, axis: int, *bounds: int | None) -> Value:
-    """What `x[a:b] = part` becomes in a functional graph."""
-    axis %= len(x.shape)
-    written = range(x.shape[axis])[slice(*bounds)]
-    if written.step != 1 or not written:
-        picks = np.arange(x.shape[axis])
-        picks[slice(*bounds)] = x.shape[axis] + np.arange(len(written))
-        both = concatenate(b, [x, part], axis)
-        return moved(b, both, lambda tensor: gathered(b, tensor, axis, picks))
-
-    def kept(start: int, stop: int) -> Value:
-        shape = (*x.shape[:axis], stop - start, *x.shape[axis + 1 :])
-        return take(b, x, {axis: slice(start, stop)}, shape)
-
-    return concatenate(b, [kept(0, written.start), part, kept(written.stop, x.shape[axis])], axis)
+def _split(b: NodeBuilder, x: Value, _: Any, axis: int) -> list[Value]:
+    return movement.split(b, x, axis, [part.shape[axis] for part in b.node.meta["val"]])
 
 
-@rule(aten.select_scatter.default)
-def select_scatter(b: Builder, x: Value, part: Value, axis: int, index: int) -> Value:
+def _select_scatter(b: NodeBuilder, x: Value, part: Value, axis: int, index: int) -> Value:
     shape = tuple(1 if i == axis % len(x.shape) else size for i, size in enumerate(x.shape))
-    part = moved(b, part, lambda tensor: b.reshape(tensor, shape), shape)
-    return slice_scatter(b, x, part, axis, index, index + 1 or None)
+    return movement.slice_scatter(b, x, reshaped(b, part, shape), axis, index, index + 1 or None)
 
 
-@rule(aten.copy.default)
-def copy(b: Builder, _: Value, x: Value, *options: Any) -> Value:
-    return moved(b, cast(b, x, -1), lambda tensor: broadcast(b, tensor, b.shape))
+def _copy(b: NodeBuilder, _: Value, x: Value, *options: Any) -> Value:
+    return moved(b, b.cast(x, -1), lambda tensor: indexing.broadcast(b, tensor, b.shape))
 
 
-@rule(aten.pad.default)
-def pad(b: Builder, x: Value, amounts: Sequence[int], mode: str, value: float | None) -> Value:
+def _pad(b: NodeBuilder, x: Value, amounts: Sequence[int], mode: str, value: float | None) -> Value:
     if mode == "constant":
-        return pad_constant(b, x, amounts, value or 0.0)
-    return fixed_pattern(b, x, amounts, mode, value)
+        return _pad_constant(b, x, amounts, value or 0.0)
+    return _fixed_pattern(b, x, amounts, mode, value)
 
 
-@rule(aten.constant_pad_nd.default)
-def pad_constant(b: Builder, x: Value, amounts: Sequence[int], value: float) -> Value:
+def _pad_constant(b: NodeBuilder, x: Value, amounts: Sequence[int], value: float) -> Value:
     pairs = list(zip(amounts[::2], amounts[1::2], strict=True))  # from the last axis back
-    edges = [(0, 0)] * (len(x.shape) - len(pairs)) + pairs[::-1]
-    padding = tuple((max(0, before), max(0, after)) for before, after in edges)
-    cropped = tuple(size - sum(added) for size, added in zip(b.shape, padding, strict=True))
-    crops = (slice(max(0, -before), after if after < 0 else None) for before, after in edges)
-    x = take(b, x, dict(enumerate(crops)), cropped)
+    return movement.pad(b, x, [(0, 0)] * (len(x.shape) - len(pairs)) + pairs[::-1], value)
 
-    def on_grid(grid: Grid) -> ir.Tensor:
-        return b.add(ir.Pad(padding, int(grid.encode(value))), x.quantize(grid))
 
-    if codes := x.exact():
-        code = int(codes.grid.widened.encode(value))
-        grid = replace(codes.grid, low=min(codes.grid.low, code), high=max(codes.grid.high, code))
-        if grid.decode(code) == np.float32(value):
-            return Quantized(b, b.add(ir.Pad(padding, code), codes.tensor), grid)
-    return Deferred(b.shape, on_grid, lambda: b.add(ir.Pad(padding, value), x.floats()))
+def _gather(b: NodeBuilder, x: Value, axis: int, indices: Value, *options: Any) -> Value:
+    if isinstance(indices, Constant):
+        return _fixed_pattern(b, x, axis, indices, *options)
+    return indexing.gather(b, x, axis, indices)
+
+
+def _index(b: NodeBuilder, x: Value, indices: Sequence[Value | None]) -> Value:
+    (axis, chosen), *others = [(axis, item) for axis, item in enumerate(indices) if item]
+    if others or isinstance(chosen, Constant):
+        return _fixed_pattern(b, x, indices)
+    return indexing.subscript(b, x, axis, chosen)
+
+
+def _index_put(
+    b: NodeBuilder, x: Value, indices: Sequence[Value | None], new: Value, accumulate: bool
+) -> Value:
+    (axis, chosen), *others = [(axis, item) for axis, item in enumerate(indices) if item]
+    index_type = arguments(b.node)[1][axis].meta["val"].dtype
+    if index_type == torch.bool and not (others or accumulate or new.shape):
+        shape = chosen.shape + (1,) * (len(x.shape) - axis - len(chosen.shape))
+        return Where(b, reshaped(b, chosen, shape), new, x)
+    if others or accumulate or index_type not in (torch.int32, torch.int64):
+        raise b.refusal(
+            "it writes several values through a mask, along several axes or by adding",
+            "Assign by integer indices along one axis, or use torch.where",
+        )
+    return indexing.index_put(b, x, axis, chosen, new)
+
+
+def _full_like(b: NodeBuilder, _: Value, value: float, *options: Any) -> Value:
+    return TensorConstant(b, torch.full(b.shape, value, dtype=b.node.meta["val"].dtype))
+
+
+# Folding one of these leaves a quantized constant quantized.
+REARRANGING: Rules = {
+    (aten.alias.default, aten.clone.default): lambda b, x, *_: x,
+    (aten.detach.default, aten.lift_fresh_copy.default): lambda b, x: x,
+    (aten.view.default, aten._unsafe_view.default, aten.squeeze, aten.unsqueeze.default): (
+        lambda b, x, *_: reshaped(b, x, b.shape)
+    ),
+    aten.permute.default: movement.permute,
+    (aten.transpose.int, aten.t.default): movement.swap_axes,
+    aten.slice.Tensor: lambda b, x, axis, *at: movement.take(b, x, {axis: slice(*at)}, b.shape),
+    aten.select.int: (
+        lambda b, x, axis, at: movement.take(b, x, {axis: slice(at, at + 1 or None)}, b.shape)
+    ),
+    (aten.split.Tensor, aten.split_with_sizes.default): _split,
+}
+RULES: Rules = {
+    aten.cat.default: movement.concatenate,
+    aten.slice_scatter.default: movement.slice_scatter,
+    aten.select_scatter.default: _select_scatter,
+    aten.copy.default: _copy,
+    aten.pad.default: _pad,
+    aten.constant_pad_nd.default: _pad_constant,
+    (aten.reflection_pad1d.default, aten.reflection_pad2d.default): _fixed_pattern,
+    (aten.replication_pad1d.default, aten.replication_pad2d.default): _fixed_pattern,
+    (aten.upsample_nearest1d.vec, aten._upsample_nearest_exact1d.vec): _fixed_pattern,
+    (aten.upsample_nearest2d.vec, aten._upsample_nearest_exact2d.vec): _fixed_pattern,
+    (aten.expand.default, aten.repeat.default, aten.unfold.default): _fixed_pattern,
+    (aten.diagonal.default, aten.flip.default, aten.roll.default): _fixed_pattern,
+    aten.index_select.default: indexing.index_select,
+    aten.embedding.default: lambda b, table, rows, *_: indexing.index_select(b, table, 0, rows),
+    aten.gather.default: _gather,
+    aten.index.Tensor: _index,
+    aten.index_put.default: _index_put,
+    aten.full_like.default: _full_like,
+}

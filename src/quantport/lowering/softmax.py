@@ -1,103 +1,93 @@
 """Softmax: each row's maximum, a sum of table entries, and one reciprocal or logarithm of it."""
 
 import math
-from collections.abc import Sequence
 from functools import reduce
-from typing import Any
 
 import numpy as np
-import torch
 
 from quantport import ir
+from quantport.ir.builder import Body
 from quantport.lowering import floats
 from quantport.lowering.affine import SUM_BITS
-from quantport.lowering.builder import Body, Builder
+from quantport.lowering.builder import LayerBuilder
 from quantport.lowering.functions import LOG_BITS, bits_for, log2, magnitude, reciprocal, select
-from quantport.lowering.grid import Grid
-from quantport.lowering.registry import rule
-from quantport.lowering.values import Deferred, Floats, Quantized, Value, small_integers
-from quantport.pytorch.rules.masks import unmasked
-from quantport.pytorch.rules.reduction import reduced_axes
-
-aten = torch.ops.aten
+from quantport.lowering.masks import unmasked
+from quantport.lowering.qparams import QParams
+from quantport.lowering.reduction import Axes, reduced_axes
+from quantport.lowering.values import Quantized, Value, integer_or_float, small_integers
 
 
-@rule(aten.softmax.int, aten._softmax.default, aten._safe_softmax.default)
-def softmax(b: Builder, x: Value, axis: int, *_: Any) -> Value:
+def softmax(b: LayerBuilder, x: Value, axis: int, *, safe: bool = False) -> Value:
+    """If `safe`, a row of nothing but minus infinity gets zeros, as attention requires."""
+
     def in_float() -> ir.Tensor:
         reals, tops, totals = _float_rows(b, x, [axis])
-        if b.node.target is aten._safe_softmax.default:
+        if safe:
             totals = b.map(_endless_if_blank, tops, totals)
         shares = b.map(lambda real, top, total: floats.exp(real - top) / total, reals, tops, totals)
-        return b.reshape(shares, b.shape)
+        return b.result(shares)
 
     scores, masks = unmasked(x, axis if axis < 0 else axis - len(x.shape))
-    if scores is None or scores.shape != b.shape or not b.shape:
-        return Floats(b, in_float())
+    if scores and (scores.shape != b.shape or not b.shape):
+        scores = None
 
-    def on_grid(grid: Grid) -> ir.Tensor:
-        rows = _Rows(b, scores, [axis], [mask.kept for mask in masks])
-        bits, rescale = rows.bits, grid.rescale(2**-30)
-        # Only a row that is masked whole sums to less than its largest entry: to zero.
+    def in_integers(scores: Quantized, qparams: QParams) -> ir.Tensor:
+        rows = _ExpSums(b, scores, [axis], [mask.kept for mask in masks])
+        bits, rescale = rows.bits, qparams.rescale(2**-30)
+        # A wholly masked row sums to zero. Any other sums to at least its largest entry.
         shares = b.map(lambda total: reciprocal(total.maximum(2**bits), 30 + bits), rows.totals)
-        levels = any(mask.levels for mask in masks)
+        uniform = any(mask.uniform for mask in masks)
 
         def body(share: ir.Expr, total: ir.Expr, *row: ir.Expr) -> ir.Expr:
             part = rows.power(*row).mul_shift(share, bits)
-            if levels:
+            if uniform:
                 part += (1 - total.minimum(1)) * (2**30 // b.shape[axis])
             return part.rescale(rescale)
 
         return b.map(body, shares, rows.totals, *rows.tensors)
 
-    return Deferred(b.shape, on_grid, in_float)
+    return integer_or_float(b, scores, in_integers, in_float)
 
 
-@rule(aten.log_softmax.int, aten._log_softmax.default)
-def log_softmax(b: Builder, x: Value, axis: int, *_: Any) -> Value:
+def log_softmax(b: LayerBuilder, x: Value, axis: int) -> Value:
     return _with_log_sum(b, x, [axis], lambda score, top, log: score - top - log)
 
 
-@rule(aten.logsumexp.default)
-def log_sum_exp(b: Builder, x: Value, dims: Sequence[int], _: bool) -> Value:
-    return _with_log_sum(b, x, reduced_axes(x, dims), lambda _, top, log: top + log)
+def log_sum_exp(b: LayerBuilder, x: Value, axes: Axes) -> Value:
+    return _with_log_sum(b, x, reduced_axes(x, axes), lambda _, top, log: top + log)
 
 
-def _with_log_sum(b: Builder, x: Value, axes: list[int], body: Body) -> Value:
+def _with_log_sum(b: LayerBuilder, x: Value, axes: list[int], body: Body) -> Value:
     """`body` adds up some of: a score, its row's largest, and `log(sum(exp(score - largest)))`."""
 
     def in_float() -> ir.Tensor:
         reals, tops, totals = _float_rows(b, x, axes)
-        return b.reshape(b.map(body, reals, tops, b.map(floats.log, totals)), b.shape)
+        return b.result(b.map(body, reals, tops, b.map(floats.log, totals)))
 
-    scores = small_integers(x)
-    if scores is None or not x.shape:
-        return Floats(b, in_float())
-
-    def on_grid(grid: Grid) -> ir.Tensor:
-        rows = _Rows(b, scores, axes, [])
-        widest = scores.grid.scale * 256**scores.grid.dtype.itemsize
+    def in_integers(scores: Quantized, qparams: QParams) -> ir.Tensor:
+        rows = _ExpSums(b, scores, axes, [])
+        widest = scores.qparams.scale * 256**scores.qparams.dtype.itemsize
         unit = (widest + math.log(2) * (30 - rows.bits)) / 2**SUM_BITS
         per_log = ir.Rescale.by(math.log(2) / 2**LOG_BITS / unit, ir.INT32)
-        per_step = ir.Rescale.by(scores.grid.scale / unit, ir.INT32)
+        per_step = ir.Rescale.by(scores.qparams.scale / unit, ir.INT32)
         logs = b.map(lambda t: (log2(t) - (rows.bits << LOG_BITS)).rescale(per_log), rows.totals)
 
         def in_units(code: ir.Expr, top: ir.Expr, log: ir.Expr) -> ir.Expr:
-            code, top = (each.rescale(per_step, scores.grid.zero_point) for each in (code, top))
-            return body(code, top, log).rescale(grid.rescale(unit))
+            code, top = (each.rescale(per_step, scores.qparams.zero_point) for each in (code, top))
+            return body(code, top, log).rescale(qparams.rescale(unit))
 
-        return b.reshape(b.map(in_units, *rows.tensors, logs), b.shape)
+        return b.result(b.map(in_units, *rows.tensors, logs))
 
-    return Deferred(b.shape, on_grid, in_float)
+    return integer_or_float(b, small_integers(x) if x.shape else None, in_integers, in_float)
 
 
-class _Rows:
+class _ExpSums:
     """The sum of `2**bits * exp(score - largest)` along each row, without masked scores."""
 
     def __init__(
-        self, b: Builder, scores: Quantized, axes: list[int], masks: list[ir.Tensor]
+        self, b: LayerBuilder, scores: Quantized, axes: list[int], masks: list[ir.Tensor]
     ) -> None:
-        self.grid = scores.grid
+        self.qparams = scores.qparams
         # As many bits as leave room for the sum.
         self.bits = 30 - bits_for(math.prod(scores.shape[axis] for axis in axes))
         kept = [b.map(lambda *bits: reduce(ir.Expr.minimum, bits), *masks)] if masks[1:] else masks
@@ -120,20 +110,22 @@ class _Rows:
             entries = np.rint(2.0**bits * np.exp(-step * np.arange(256))).astype(np.int32)
             return (byte - 128).cast(ir.INT8).lookup(entries)
 
-        if self.grid.dtype == ir.INT8:
-            return table(distance, self.grid.scale, self.bits)
+        if self.qparams.dtype == ir.INT8:
+            return table(distance, self.qparams.scale, self.bits)
         high = distance >> 8  # exp(a + b) is exp(a) * exp(b), so each byte has a table
-        low = table(distance - (high << 8), self.grid.scale, 30)
-        return table(high, 256 * self.grid.scale, self.bits).mul_shift(low, 30)
+        low = table(distance - (high << 8), self.qparams.scale, 30)
+        return table(high, 256 * self.qparams.scale, self.bits).mul_shift(low, 30)
 
 
 def _endless_if_blank(top: ir.Expr, total: ir.Expr) -> ir.Expr:
-    """Attention gives no weight at all in a row of nothing but minus infinity."""
+    """Makes `total` infinite in a row of nothing but minus infinity, whose weights are then 0."""
     gap = top.bitcast().minimum(0) - floats.constant(-math.inf).bitcast()
     return select(magnitude(gap).minimum(1), total, floats.constant(math.inf))
 
 
-def _float_rows(b: Builder, x: Value, axes: list[int]) -> tuple[ir.Tensor, ir.Tensor, ir.Tensor]:
+def _float_rows(
+    b: LayerBuilder, x: Value, axes: list[int]
+) -> tuple[ir.Tensor, ir.Tensor, ir.Tensor]:
     reals = x.floats()
     top = b.reduce("max", axes, lambda real: real, reals)
     return reals, top, b.reduce("sum", axes, lambda real, top: floats.exp(real - top), reals, top)

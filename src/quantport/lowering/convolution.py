@@ -1,4 +1,4 @@
-"""Sums of a tensor with constant weights: what convolutions and linear layers come to."""
+"""Convolutions, and linear layers as 1x1 convolutions: sums with constant weights."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,16 +7,46 @@ from functools import partial
 import numpy as np
 
 from quantport import ir
-from quantport.lowering.builder import Builder
+from quantport.lowering.builder import LayerBuilder
+from quantport.lowering.dynamic import PerToken
+from quantport.lowering.spatial import from_nhwc, to_nhwc
 from quantport.lowering.values import Constant, Deferred, Floats, Quantized, Value, small_integers
 
-Arrange = Callable[[np.ndarray], np.ndarray]  # from PyTorch's weights to the IR's
-Core = Callable[[ir.Tensor], ir.Tensor]  # from NHWC to NHWC
-Apply = Callable[[Core, ir.Tensor], ir.Tensor]  # with the reshapes before and after
+Arrange = Callable[[np.ndarray], np.ndarray]  # from the layer's weights to those of `ir.Conv`
+Convolve = Callable[[ir.Tensor], ir.Tensor]  # from NHWC to NHWC
+Apply = Callable[[Convolve, ir.Tensor], ir.Tensor]  # convolves, with any reshapes before and after
+
+
+def convolution(
+    b: LayerBuilder, x: Value, weight: Value, bias: Value | None, window: ir.Window, groups: int = 1
+) -> Value:
+    """`weight` is (outputs, inputs / groups, *kernel), with one or two axes of kernel."""
+
+    def arrange(w: np.ndarray) -> np.ndarray:
+        return w.reshape(*w.shape[:2], *window.kernel).transpose(0, 2, 3, 1)
+
+    def apply(convolve: Convolve, tensor: ir.Tensor) -> ir.Tensor:
+        return from_nhwc(b, convolve(to_nhwc(b, tensor, len(weight.shape) - 2)))
+
+    return weighted_sum(b, x, weight, bias, window, groups, arrange, apply)
+
+
+def linear(b: LayerBuilder, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    """`x @ weight.T + bias`."""
+    if isinstance(x, PerToken) and isinstance(weight, Constant) and (blocks := weight.blocks()):
+        return x.linear(b, *blocks, bias)
+    features = weight.shape[-1]
+
+    def apply(convolve: Convolve, tensor: ir.Tensor) -> ir.Tensor:
+        return b.result(convolve(b.reshape(tensor, (1, 1, tensor.size // features, features))))
+
+    return weighted_sum(
+        b, x, weight, bias, ir.Window(), 1, lambda w: w.reshape(-1, 1, 1, features), apply
+    )
 
 
 def weighted_sum(
-    b: Builder,
+    b: LayerBuilder,
     x: Value,
     weight: Value,
     bias: Value | None,
@@ -25,7 +55,7 @@ def weighted_sum(
     arrange: Arrange,
     apply: Apply,
 ) -> Value:
-    """In integers if the input and the weights are quantized, and in float if not."""
+    """Computes in integers if the input and the weights are quantized, and in float if not."""
     if not isinstance(weight, Constant) or not isinstance(bias, Constant | None):
         raise b.refusal("its weights are computed at run time", "Make them parameters")
     weights = arrange(weight.array).astype(np.float32)
@@ -34,12 +64,12 @@ def weighted_sum(
         raise b.refusal("its weights are not finite", "Check the training run")
     float_conv = ir.Conv(weights, biases.astype(np.float32), window, groups)
 
-    codes, encoded = small_integers(x), _encoded(weight, arrange)
-    if not codes or not encoded:
+    codes, integers = small_integers(x), _int8_weights(weight, arrange)
+    if not codes or not integers:
         return Floats(b, apply(partial(b.add, float_conv), x.floats()))
     codes = codes.for_kernels()
-    conv, scale = _integer_conv(float_conv, codes, *encoded, biases)
-    wide = codes.grid.dtype == ir.INT16
+    conv, scale = _integer_conv(float_conv, codes, *integers, biases)
+    wide = codes.qparams.dtype == ir.INT16
 
     def sums(rescale: ir.Rescale | None, nhwc: ir.Tensor) -> ir.Tensor:
         if conv.weight.shape != weights.shape:  # each weight is in two halves
@@ -52,22 +82,22 @@ def weighted_sum(
         return b.map(lambda total, unit: total.cast(ir.FLOAT32) * unit, sums(None, nhwc), units)
 
     def in_float() -> ir.Tensor:
-        if conv.bound(codes.grid.dtype) >= 2**31:
+        if conv.bound(codes.qparams.dtype) >= 2**31:
             return apply(partial(b.add, float_conv), x.floats())
         return apply(scaled_sums, codes.tensor)
 
     return Deferred(
         b.shape,
-        lambda grid: apply(partial(sums, grid.rescale(scale, wide=wide)), codes.tensor),
+        lambda qparams: apply(partial(sums, qparams.rescale(scale, wide=wide)), codes.tensor),
         in_float,
     )
 
 
-def _encoded(weight: Constant, arrange: Arrange) -> tuple[np.ndarray, np.ndarray] | None:
+def _int8_weights(weight: Constant, arrange: Arrange) -> tuple[np.ndarray, np.ndarray] | None:
     """The weights as int8 steps and each output's scale, if they are of that form."""
-    if weight.encoding is None:
+    if weight.quantized is None:
         return None
-    steps, scales = (arrange(part.numpy()) for part in weight.encoding)
+    steps, scales = map(arrange, weight.quantized)
     scale = scales.max(axis=(1, 2, 3), keepdims=True)
     if np.abs(steps).max() > 255 or steps[scales != scale].any():
         return None
@@ -80,11 +110,13 @@ def _integer_conv(
     conv: ir.Conv, x: Quantized, steps: np.ndarray, weight_scale: np.ndarray, bias: np.ndarray
 ) -> tuple[ir.Conv, np.ndarray]:
     """`conv` in integers, and what a step of each output's sum stands for."""
-    scale = x.grid.scale * np.where(weight_scale > 0, weight_scale, weight_scale.max() or 1.0)
+    scale = x.qparams.scale * np.where(weight_scale > 0, weight_scale, weight_scale.max() or 1.0)
     # Where a bias dwarfs its weights it would overflow the sum. Coarser weights then make room,
-    # and lose nothing that the output's grid could show.
-    room = 2**30 if x.grid.dtype == ir.INT8 else 2**38  # an Ethos-U55 sums in 40 bits
+    # and lose nothing that the output's scale could show.
+    room = 2**30 if x.qparams.dtype == ir.INT8 else 2**38  # an Ethos-U55 sums in 40 bits
     coarser = np.maximum(1, np.ceil(np.abs(bias) / scale / room))
     weights = np.rint(steps / coarser.reshape(-1, 1, 1, 1)).astype(np.int8)
     biases = np.rint(bias / (scale * coarser)).astype(np.int64)
-    return replace(conv, weight=weights, bias=biases, zero_point=x.grid.zero_point), scale * coarser
+    return replace(
+        conv, weight=weights, bias=biases, zero_point=x.qparams.zero_point
+    ), scale * coarser

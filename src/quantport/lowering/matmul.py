@@ -3,32 +3,20 @@
 import math
 
 import numpy as np
-import torch
 
 from quantport import ir
-from quantport.lowering.builder import Builder
-from quantport.lowering.grid import Grid
-from quantport.lowering.registry import rule
-from quantport.lowering.values import (
-    Constant,
-    Deferred,
-    Encoding,
-    Floats,
-    Quantized,
-    Value,
-    small_integers,
-)
-from quantport.pytorch.rules.arithmetic import add, multiply
-from quantport.pytorch.rules.convolution import linear
-from quantport.pytorch.rules.indexing import broadcast
-
-aten = torch.ops.aten
+from quantport.lowering.arithmetic import add, multiply
+from quantport.lowering.builder import LayerBuilder
+from quantport.lowering.convolution import linear
+from quantport.lowering.indexing import broadcast
+from quantport.lowering.qparams import QParams
+from quantport.lowering.values import Constant, Deferred, Floats, Quantized, Value, small_integers
 
 
-@rule(aten.matmul.default, aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default)
-def matmul(b: Builder, x: Value, y: Value) -> Value:
+def matmul(b: LayerBuilder, x: Value, y: Value) -> Value:
+    """As `np.matmul`: the leading axes broadcast, and either side may be a vector."""
     if weight := _as_weight(y):
-        return linear(b, x, weight, None)
+        return linear(b, x, weight)
 
     def product(op: ir.MatMul, lefts: list[ir.Tensor], rights: list[ir.Tensor]) -> ir.Tensor:
         """The sum of each left times each right."""
@@ -38,7 +26,7 @@ def matmul(b: Builder, x: Value, y: Value) -> Value:
         lefts = [_batched(b, part, batch, rows, inner) for part in lefts]
         rights = [_batched(b, part, batch, inner, columns) for part in rights]
         left = b.concat([part for part in lefts for _ in rights], 2)
-        return b.reshape(b.add(op, left, b.concat(rights * len(lefts), 1)), b.shape)
+        return b.result(b.add(op, left, b.concat(rights * len(lefts), 1)))
 
     def in_float() -> ir.Tensor:
         return product(ir.MatMul(), [x.floats()], [y.floats()])
@@ -47,19 +35,19 @@ def matmul(b: Builder, x: Value, y: Value) -> Value:
     if p is None or q is None:
         return Floats(b, in_float())
 
-    def on_grid(grid: Grid) -> ir.Tensor:
-        wide = ir.INT16 in (p.grid.dtype, q.grid.dtype)
-        rescale = grid.rescale(p.grid.scale * q.grid.scale, wide=wide)
+    def in_integers(qparams: QParams) -> ir.Tensor:
+        wide = ir.INT16 in (p.qparams.dtype, q.qparams.dtype)
+        rescale = qparams.rescale(p.qparams.scale * q.qparams.scale, wide=wide)
         if wide:
             return product(ir.MatMul((0, 0), rescale), _int16_terms(b, p), _int16_terms(b, q))
-        op = ir.MatMul((p.grid.zero_point, q.grid.zero_point), rescale)
+        op = ir.MatMul((p.qparams.zero_point, q.qparams.zero_point), rescale)
         return product(op, [p.tensor], [q.tensor])
 
-    return Deferred(b.shape, on_grid, in_float)
+    return Deferred(b.shape, in_integers, in_float)
 
 
-@rule(aten.addmm.default, aten.baddbmm.default)
-def add_matmul(b: Builder, bias: Value, x: Value, y: Value, beta: float, alpha: float) -> Value:
+def gemm(b: LayerBuilder, bias: Value, x: Value, y: Value, beta: float, alpha: float) -> Value:
+    """`beta * bias + alpha * (x @ y)`."""
     is_row = isinstance(bias, Constant) and math.prod(bias.shape[:-1]) == 1
     if is_row and alpha == beta == 1 and (weight := _as_weight(y)):
         return linear(b, x, weight, bias)
@@ -68,17 +56,15 @@ def add_matmul(b: Builder, bias: Value, x: Value, y: Value, beta: float, alpha: 
 
 
 def _as_weight(y: Value) -> Constant | None:
-    if not isinstance(y, Constant) or len(y.shape) != 2:
-        return None
-    return Constant(y.b, y.data.T, y.encoding and Encoding(*(part.T for part in y.encoding)))
+    return y.transposed() if isinstance(y, Constant) and len(y.shape) == 2 else None
 
 
-def _int16_terms(b: Builder, x: Quantized) -> list[ir.Tensor]:
-    """Tensors that add up to `x` less its zero point, which for an int16 takes two."""
-    steps = x.grid.steps
-    if x.grid.dtype == ir.INT8:
+def _int16_terms(b: LayerBuilder, x: Quantized) -> list[ir.Tensor]:
+    """Tensors that add up to `x` less its zero point, which takes two for an int16."""
+    steps = x.qparams.steps
+    if x.qparams.dtype == ir.INT8:
         return [b.map(lambda code: steps(code).cast(ir.INT16), x.tensor)]
-    if not x.grid.zero_point:
+    if not x.qparams.zero_point:
         return [x.tensor]
     return [
         b.map(lambda code: (steps(code) >> 1).cast(ir.INT16), x.tensor),
@@ -86,6 +72,6 @@ def _int16_terms(b: Builder, x: Quantized) -> list[ir.Tensor]:
     ]
 
 
-def _batched(b: Builder, x: ir.Tensor, batch: ir.Shape, *matrix: int) -> ir.Tensor:
+def _batched(b: LayerBuilder, x: ir.Tensor, batch: ir.Shape, *matrix: int) -> ir.Tensor:
     x = b.reshape(x, (*x.shape[:-2], *matrix))
     return b.reshape(broadcast(b, x, (*batch, *matrix)), (math.prod(batch), *matrix))

@@ -1,4 +1,4 @@
-"""The integers that stand for real numbers."""
+"""Quantization parameters: how integers stand for real numbers."""
 
 from dataclasses import dataclass, replace
 
@@ -9,7 +9,7 @@ from quantport import ir
 
 
 @dataclass(frozen=True)
-class Grid:
+class QParams:
     """Codes from `low` to `high`, each standing for `(code - zero_point) * scale`."""
 
     dtype: np.dtype
@@ -19,16 +19,21 @@ class Grid:
     high: int
 
     @classmethod
-    def spanning(cls, low: int, high: int, scale: float = 1.0, zero_point: int = 0) -> "Grid":
-        """In the narrowest signed type. Unsigned codes move down, with their zero point."""
+    def spanning(cls, low: int, high: int, scale: float = 1.0, zero_point: int = 0) -> "QParams":
+        """Uses the narrowest signed type. Unsigned codes move down, with their zero point."""
         dtype = next(t for t in (ir.INT8, ir.INT16, ir.INT32) if high - low < 256**t.itemsize)
         least, most = ir.limits(dtype)
         offset = max(0, high - most) + min(0, low - least)
         return cls(dtype, scale, zero_point - offset, low - offset, high - offset)
 
+    @classmethod
+    def int16(cls, largest: float) -> "QParams":
+        """Symmetric 16-bit codes for real numbers up to `largest`."""
+        return cls.spanning(-32767, 32767, largest / 32767)
+
     @property
-    def widened(self) -> "Grid":
-        """With every code of the type."""
+    def widened(self) -> "QParams":
+        """The same scale and zero point, with every code of the type."""
         low, high = ir.limits(self.dtype)
         return replace(self, low=low, high=high)
 
@@ -37,13 +42,13 @@ class Grid:
         """The furthest that a code of the type lies from the zero point."""
         return max(abs(limit - self.zero_point) for limit in ir.limits(self.dtype))
 
-    def clamped(self, low: float, high: float) -> "Grid":
-        """Rounding keeps order, so clamping real numbers is narrowing their grid."""
+    def clamped(self, low: float, high: float) -> "QParams":
+        """Rounding keeps order, so clamping real numbers is narrowing the range of their codes."""
         least, most = self.encode([min(low, high), high]).tolist()
         return replace(self, low=least, high=most)
 
     def encode(self, real: ArrayLike) -> np.ndarray:
-        """As PyTorch quantizes, in float32."""
+        """Multiplies by the inverse scale in float32, as PyTorch does."""
         with np.errstate(over="ignore"):
             steps = np.rint(np.asarray(real, np.float32) * np.float32(1 / self.scale))
         codes = np.nan_to_num(steps.astype(np.float64)) + self.zero_point
@@ -53,8 +58,13 @@ class Grid:
         steps = np.asarray(codes, np.int64) - self.zero_point
         return np.asarray(steps.astype(np.float32) * np.float32(self.scale))
 
+    def all_values(self) -> np.ndarray:
+        """The float32 that each code of the type stands for, from the lowest code."""
+        low, high = ir.limits(self.dtype)
+        return self.decode(np.arange(low, high + 1))
+
     def rescale(self, scale: ArrayLike, *, wide: bool = False) -> ir.Rescale:
-        """Onto this grid, from integers that count steps of `scale`."""
+        """Requantizes integers that count steps of `scale` to these parameters."""
         factor = np.asarray(scale, np.float64) / self.scale
         return ir.Rescale.by(factor, self.dtype, self.zero_point, (self.low, self.high), wide=wide)
 
@@ -67,12 +77,12 @@ class Grid:
         return self.steps(code).cast(ir.FLOAT32) * self.scale
 
     def from_float(self, real: ir.Expr) -> ir.Expr:
-        largest = 2**31 - 128  # that a float32 holds and an int32 too
+        largest = 2**31 - 128  # the largest int32 that a float32 holds
         low, high = self.low - self.zero_point, min(self.high - self.zero_point, largest)
         real = real if self.scale == 1 else real * (1 / self.scale)
         steps = real.maximum(low).minimum(high).cast(ir.INT32)
         return (steps + self.zero_point if self.zero_point else steps).cast(self.dtype)
 
 
-WHOLE = Grid.spanning(*ir.limits(ir.INT32))  # of counts and indices
-TRUTH = Grid.spanning(0, 1)
+INTEGER = QParams.spanning(*ir.limits(ir.INT32))  # for counts and indices
+BOOLEAN = QParams.spanning(0, 1)

@@ -1,0 +1,127 @@
+"""Reductions along axes."""
+
+import math
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantport import ir
+from quantport.lowering.builder import LayerBuilder
+from quantport.lowering.indexing import gathered, padded_by_one
+from quantport.lowering.qparams import INTEGER, QParams
+from quantport.lowering.spatial import from_nhwc, to_nhwc
+from quantport.lowering.values import (
+    Deferred,
+    Floats,
+    Quantized,
+    Value,
+    integer_or_float,
+    kernel_codes,
+    moved,
+)
+
+Axes = Sequence[int] | None  # None or an empty list stands for all axes
+
+
+def reduced_axes(x: Value, axes: Axes) -> list[int]:
+    rank = max(1, len(x.shape))
+    return sorted(axis % rank for axis in axes or range(rank))
+
+
+def mean(b: LayerBuilder, x: Value, axes: Axes = None) -> Value:
+    return total(b, x, axes, math.prod(b.shape) / math.prod(x.shape))
+
+
+def require_summable(b: LayerBuilder, x: Quantized, count: int) -> None:
+    if count * x.qparams.reach >= 2**31:
+        raise b.refusal("its sum could overflow 32 bits", "Reduce over fewer elements at once")
+
+
+def total(b: LayerBuilder, x: Value, axes: Axes = None, factor: float = 1) -> Value:
+    """The sum, times `factor`."""
+    axes = reduced_axes(x, axes)
+
+    def in_float() -> ir.Tensor:
+        return b.result(b.reduce("sum", axes, lambda real: real * factor, x.floats()))
+
+    def in_integers(codes: Quantized, qparams: QParams) -> ir.Tensor:
+        rescale = qparams.rescale(codes.qparams.scale * factor)
+        if len(x.shape) == 4 and axes == [2, 3]:  # every target has a fast kernel for pooling
+            window = ir.Window((x.shape[2], x.shape[3]))
+            pool = ir.Pool("sum", window, codes.qparams.zero_point, rescale)
+            return from_nhwc(b, b.add(pool, to_nhwc(b, codes.tensor, 2)))
+        return b.result(b.reduce("sum", axes, codes.qparams.steps, codes.tensor, rescale=rescale))
+
+    if codes := kernel_codes(x):
+        require_summable(b, codes, math.prod(x.shape) // math.prod(b.shape))
+    return integer_or_float(b, codes, in_integers, in_float)
+
+
+def cumulative_sum(b: LayerBuilder, x: Value, axis: int) -> Value:
+    """A pool as long as the axis, whose first window ends at the first element."""
+    if not x.shape:
+        return x
+    size, axis = x.shape[axis], axis % len(x.shape)
+    window = ir.Window((1, size), padding=((0, 0), (size - 1, 0)))
+
+    def pool(op: ir.Pool, tensor: ir.Tensor) -> ir.Tensor:
+        rows = (1, math.prod(x.shape[:axis]), size, math.prod(x.shape[axis + 1 :]))
+        return b.result(b.add(op, b.reshape(tensor, rows)))
+
+    def in_float() -> ir.Tensor:
+        return pool(ir.Pool("sum", window), x.floats())
+
+    def in_integers(qparams: QParams) -> ir.Tensor:
+        if not (codes := kernel_codes(x)):
+            return Floats(b, in_float()).quantize(qparams)
+        rescale = qparams.rescale(codes.qparams.scale)
+        return pool(ir.Pool("sum", window, codes.qparams.zero_point, rescale), codes.tensor)
+
+    return Deferred(b.shape, in_integers, in_float)
+
+
+def product(b: LayerBuilder, x: Value, axis: int | None = None) -> Value:
+    """Multiplies pairs until one is left, in float: no integer has the range of a long product."""
+    reals = x.floats()
+    if axis is None or not x.shape:
+        reals, axis = b.reshape(reals, (reals.size,)), 0
+    axis %= reals.rank
+    while (size := reals.shape[axis]) > 1:
+        if size % 2:
+            reals = padded_by_one(b, reals, axis, 1.0)
+        evens = np.arange(0, size, 2)
+        reals = b.map(operator.mul, *(gathered(b, reals, axis, evens + odd) for odd in (0, 1)))
+    return Floats(b, b.result(reals))
+
+
+def _reversed(x: ir.Expr) -> ir.Expr:
+    """Reverses the order of a type's values. It is its own inverse."""
+    return x * -1 if x.dtype == ir.FLOAT32 else (-1 - x.cast(ir.INT32)).cast(x.dtype)
+
+
+def extreme(b: LayerBuilder, x: Value, axes: Axes = None, *, least: bool = False) -> Value:
+    """The maximum, or the minimum if `least`."""
+    axes = reduced_axes(x, axes)
+
+    def reduce(tensor: ir.Tensor) -> ir.Tensor:
+        if least:
+            return b.result(b.map(_reversed, b.reduce("max", axes, _reversed, tensor)))
+        return b.result(b.reduce("max", axes, lambda element: element, tensor))
+
+    return moved(b, x, reduce)
+
+
+def arg_extreme(b: LayerBuilder, x: Value, axis: int | None, *, least: bool = False) -> Value:
+    """The index of the first maximum or minimum. Without an axis, the index is a flat one."""
+
+    def find(qparams: QParams) -> ir.Tensor:
+        codes = x.exact()
+        tensor = codes.tensor if codes else x.floats()
+        tensor = b.reshape(tensor, (tensor.size,)) if axis is None else tensor
+        body = _reversed if least else lambda element: element
+        indices = b.result(b.reduce("argmax", [axis or 0], body, tensor))
+        return Quantized(b, indices, INTEGER).quantize(qparams)
+
+    # Deferred, so that an index that nothing reads asks nothing of `x`.
+    return Deferred(b.shape, find, lambda: Quantized(b, find(INTEGER), INTEGER).floats())

@@ -1,0 +1,47 @@
+"""What a rule can ask about the fx node that it lowers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+
+from quantport import ir
+from quantport.lowering import integers
+from quantport.lowering.builder import LayerBuilder
+from quantport.lowering.values import Value
+from quantport.pytorch.nodes import layer_name, schema_arguments
+
+aten = torch.ops.aten
+Rules = dict[Any, Callable[..., Any]]
+
+
+@dataclass(eq=False)
+class NodeBuilder(LayerBuilder):
+    node: fx.Node
+
+    @classmethod
+    def of(cls, graph: ir.Graph, node: fx.Node) -> "NodeBuilder":
+        result = node.meta.get("val")
+        first = result[0] if isinstance(result, tuple | list) and result else result
+        shape = tuple(getattr(first, "shape", ()))
+        return cls(graph, layer_name(node), shape, str(node.target), node)
+
+    def call(self, *arguments: Any) -> Any:
+        """Runs the PyTorch operator itself, on other arguments in schema order."""
+        target: Any = self.node.target
+        names = (formal.name for formal in schema_arguments(target))
+        return target(**dict(zip(names, arguments, strict=True)))
+
+    def cast(self, x: Value, operand: int = 0) -> Value:
+        """Converts `x`, which is that operand of the call, to the type of the call's result."""
+        before = numpy_dtype(self.node.all_input_nodes[operand])
+        return integers.cast(self, x, before, numpy_dtype(self.node))
+
+
+def numpy_dtype(node: fx.Node) -> np.dtype:
+    """The type of a node's result. The device computes every kind of float as float32."""
+    dtype = node.meta["val"].dtype
+    return ir.FLOAT32 if dtype.is_floating_point else np.dtype(str(dtype).removeprefix("torch."))
