@@ -1,5 +1,7 @@
 import re
 import resource
+import shutil
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -29,10 +31,23 @@ def save(path, model, *inputs, **options):
     torch.export.save(torch.export.export(model, inputs, **options), path)
 
 
+@cache
+def quantized_network():
+    return qp.quantize(network(), SAMPLES)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    save(folder / "net.pt2", network(), SAMPLES[:1].clone())
+    save(folder / "q.pt2", quantized_network(), SAMPLES[:1].clone())
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def files(tmp_path, monkeypatch):
+def files(models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    save("net.pt2", network(), SAMPLES[:1].clone())
+    shutil.copytree(models, tmp_path, dirs_exist_ok=True)
     np.save("data.npy", SAMPLES.double().numpy())
 
 
@@ -71,7 +86,7 @@ def test_the_options_are_those_of_quantize():
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("already_quantized", [False, True])
 def test_a_dynamic_batch_becomes_one(already_quantized, layout):
-    quantized, x = qp.quantize(network(), SAMPLES), SAMPLES[:4].clone(memory_format=layout)
+    quantized, x = quantized_network(), SAMPLES[:4].clone(memory_format=layout)
     save("net.pt2", quantized if already_quantized else network(), x, dynamic_shapes=FREE_BATCH)
     assert compile_(*([] if already_quantized else ["-c", "data.npy"])) == 0
     assert written() == from_python(quantized, x[:1])
@@ -115,7 +130,7 @@ def test_the_files_are_kept_when_measuring_fails(capsys, monkeypatch):
         raise qp.QuantportError("no C compiler")
 
     monkeypatch.setattr(qp.Artifact, "report", report)
-    assert compile_("-c", "data.npy") == 0
+    assert compile_(model="q.pt2") == 0
     assert written()
     assert "could not be measured: no C compiler" in capsys.readouterr().err
 
@@ -168,7 +183,6 @@ def test_verify_with_labels_saves_its_findings(capsys):
 
 
 def test_verify_a_quantized_file_and_fail_on_a_mismatch(capsys, monkeypatch):
-    save("q.pt2", qp.quantize(network(), SAMPLES), SAMPLES[:1].clone())
     execute = ReferenceBuild.execute
     monkeypatch.setattr(ReferenceBuild, "execute", lambda *a: [y ^ 1 for y in execute(*a)])
     assert verify_("-s", "data.npy", "--float-model", "net.pt2", model="q.pt2") == 3
@@ -180,7 +194,7 @@ def test_verify_a_quantized_file_and_fail_on_a_mismatch(capsys, monkeypatch):
     ("limit", "status"), [("--max-ram=16", 1), ("--max-flash=100", 1), ("--max-ram=1K", 0)]
 )
 def test_a_build_that_does_not_fit_writes_nothing(capsys, limit, status):
-    assert compile_("-c", "data.npy", limit, target="c") == status
+    assert compile_(limit, model="q.pt2", target="c") == status
     assert ("does not fit" in capsys.readouterr().err) == bool(status) == (not Path("out").exists())
 
 
@@ -192,7 +206,7 @@ def test_sizes():
 
 
 def test_a_target_s_options_reach_it(capsys):
-    assert compile_("-c", "data.npy", "--memory-mode", "Nowhere", target="ethos-u55-128") == 1
+    assert compile_("--memory-mode", "Nowhere", model="q.pt2", target="ethos-u55-128") == 1
     assert "Nowhere" in capsys.readouterr().err
     assert compile_("-c", "data.npy", "--memory-mode", "Sram_Only") == 1
     assert "takes no --memory-mode" in capsys.readouterr().err
@@ -232,7 +246,7 @@ def test_a_full_disk_is_named_and_the_folder_kept(capsys, target, message):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (500, before[1]))
     try:
-        status = compile_("-c", "data.npy", target=target)
+        status = compile_("--name", "net", model="q.pt2", target=target)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert (status, written()) == (1, {"net.h": b"old"})

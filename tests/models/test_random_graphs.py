@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import quantport as qp
+from quantport.pytorch.source import TorchSource
 from support.agreement import assert_faithful, outputs_of
 from support.quantized import Lambda
+from support.targets import compiled
 
 TARGETS = ["c", "cortex-m4", "cortex-m0plus", "cortex-m55", "tosa"]
 ACTIVATIONS = [nn.ReLU, nn.ReLU6, nn.Hardswish, nn.SiLU, nn.LeakyReLU, nn.ELU]
@@ -114,10 +116,12 @@ def check(seed, targets):
     layout = choice([torch.contiguous_format, torch.channels_last])
     samples = [(torch.randn(shape).contiguous(memory_format=layout),) for _ in range(32)]
     quantized = qp.quantize(model, samples, scheme)
-    reference = qp.compile(quantized, samples[0], target="reference", integer_only=True)
+    source = TorchSource(quantized, samples[0])
+    reference = compiled(source)
+    assert not reference.report().float_layers
     (expected,) = assert_faithful(model, quantized, reference, samples)
     for target in targets:
-        artifact = qp.compile(quantized, samples[0], target=target)
+        artifact = compiled(source, target)
         assert torch.equal(outputs_of(artifact, samples[:3])[0], expected[:3]), target
 
 

@@ -9,19 +9,20 @@ from torch import nn
 
 import quantport as qp
 from quantport.cli import main
+from quantport.pytorch.source import TorchSource
 from quantport.targets.libraries import LAYOUTS
+from support.targets import compiled
 
 
 @pytest.fixture(scope="module")
-def compiled():
+def source():
     x = torch.randn(8, 6)
-    quantized = qp.quantize(nn.Linear(6, 3).eval(), [x])
-    return lambda name, target="c": qp.compile(quantized, (x[:1],), target=target, name=name)
+    return TorchSource(qp.quantize(nn.Linear(6, 3).eval(), [x]), (x[:1],))
 
 
 @pytest.fixture(scope="module")
-def kws(compiled):
-    return compiled("kws")
+def kws(source):
+    return compiled(source, "c", "kws")
 
 
 def build_with_cmake(folder, script, main_c, *options):
@@ -45,9 +46,10 @@ HOOKED_MAIN = """
 """
 
 
-def test_two_cmake_libraries_with_their_own_options(kws, compiled, tmp_path):
+def test_two_cmake_libraries_with_their_own_options(kws, source, tmp_path):
     kws.save(tmp_path / "mes modèles", library="cmake")
-    compiled("app").save(tmp_path / "other", library="cmake")  # the name of the user's target
+    other = compiled(source, "c", "app")  # the name of the user's target
+    other.save(tmp_path / "other", library="cmake")
     script = """
         add_subdirectory("mes modèles")
         add_subdirectory(other)
@@ -124,11 +126,11 @@ def test_a_platformio_library_holds_the_same_c(kws, tmp_path):
         assert (tmp_path / "lib/src" / name).read_text() == (tmp_path / "plain" / name).read_text()
 
 
-def test_a_library_that_cannot_be_made_is_refused(kws, compiled, tmp_path, capsys):
+def test_a_library_that_cannot_be_made_is_refused(kws, source, tmp_path, capsys):
     with pytest.raises(qp.QuantportError, match=f"'make'.*{', '.join(LAYOUTS)}"):
         kws.save(tmp_path, library="make")
     with pytest.raises(qp.QuantportError, match=r"'reference' gives no C.*cortex-m4"):
-        compiled("kws", "reference").save(tmp_path, library="cmake")
+        compiled(source, "reference").save(tmp_path, library="cmake")
     assert main(["compile", "unread.pt2", "-t", "onnx", "--library", "zephyr", "-o", "out"]) == 1
     assert "'onnx' gives no C" in capsys.readouterr().err
     assert not any(tmp_path.iterdir())

@@ -14,9 +14,9 @@ import quantport as qp
 from quantport import ir
 from quantport.pytorch.source import TorchSource
 from quantport.targets import c as c_target
-from quantport.targets import find_target, integer
-from quantport.targets.interface import Request
+from quantport.targets import integer
 from support.quantized import Lambda
+from support.targets import compiled
 
 
 def noise(count, *shape):
@@ -26,10 +26,6 @@ def noise(count, *shape):
 
 def captured(model, samples, scheme="a8w8"):
     return TorchSource(qp.quantize(model, samples, scheme), samples[0])
-
-
-def compiled(source, target="reference"):
-    return qp.Artifact(source, source.build(find_target(target), Request(target, "model")))
 
 
 IMAGES = noise(6, 3, 6, 6)

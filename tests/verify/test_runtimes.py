@@ -12,9 +12,9 @@ import quantport as qp
 from quantport.pytorch.exporters.common import ExportedBuild
 from quantport.pytorch.nodes import layer_name
 from quantport.pytorch.source import TorchSource
-from quantport.targets import Target, find_target
-from quantport.targets.interface import Request
+from quantport.targets import Target
 from support.quantized import Lambda
+from support.targets import compiled
 
 SAMPLES = torch.randn(6, 3, 5, 5, generator=torch.Generator().manual_seed(0))
 
@@ -49,8 +49,7 @@ def plant(monkeypatch, layer, when=lambda exported: True):
 
 
 def verified(target):
-    build = source().build(find_target(target), Request(target, "model"))
-    return qp.Artifact(source(), build).verify(SAMPLES)
+    return compiled(source(), target).verify(SAMPLES)
 
 
 @pytest.mark.parametrize("target", ["onnx", "executorch", "cadence"])

@@ -17,10 +17,12 @@ from executorch.runtime import Runtime, Verification
 from torch import nn
 
 import quantport as qp
+from quantport.pytorch.source import TorchSource
 from quantport.targets import TARGETS
 from quantport.targets.ethos_u.configuration import configure
 from support.arm import arm_quantize
 from support.lowering import Lambda, rounded
+from support.targets import compiled
 
 NPUS = [name for name in TARGETS if name.startswith("ethos")]
 U55 = "ethos-u55-128"
@@ -40,19 +42,19 @@ class Residual(nn.Module):
         return self.head(torch.relu(x + self.body(x)))
 
 
-def exported(quantize=qp.quantize, scheme="a8w8"):
+def captured(quantize, scheme="a8w8"):
     torch.manual_seed(0)
-    return torch.export.export(quantize(Residual().eval(), [IMAGE], scheme), (IMAGE,))
+    return TorchSource(quantize(Residual().eval(), [IMAGE], scheme), (IMAGE,))
 
 
 @pytest.fixture(scope="module")
-def program():
-    return exported(arm_quantize)
+def source():
+    return captured(arm_quantize)
 
 
 @pytest.fixture(scope="module")
-def artifact(program):
-    return qp.compile(program, target=U55, name="net")
+def artifact(source):
+    return compiled(source, U55, "net")
 
 
 @pytest.fixture(scope="module")
@@ -74,12 +76,12 @@ def test_the_targets_are_the_accelerators_that_vela_knows():
 
 @pytest.mark.quick("ethos-u55-32", "ethos-u65-512", "ethos-u85-2048")
 @pytest.mark.parametrize("target", NPUS)
-def test_every_accelerator_compiles_with_executorchs_defaults(target, program):
+def test_every_accelerator_compiles_with_executorchs_defaults(target, source):
     _, _, system, mode = configure(target, {})
     assert {f"--system-config={system}", f"--memory-mode={mode}"} <= set(
         EthosUCompileSpec(target).compiler_flags
     )
-    report = qp.compile(program, target=target).report()
+    report = compiled(source, target).report()
     assert target in report.method
     assert report.cycles == sum(layer.cycles for layer in report.layers)
     assert {"stem", "body"} <= {layer.layer for layer in report.layers}
@@ -89,9 +91,9 @@ def test_every_accelerator_compiles_with_executorchs_defaults(target, program):
 @pytest.mark.parametrize("scheme", ["a8w8", "a16w8"])
 @pytest.mark.parametrize("quantize", [qp.quantize, arm_quantize], ids=["ours", "arms"])
 def test_a_residual_block_is_exact_and_its_sum_is_one_operation(quantize, scheme):
-    program = exported(quantize, scheme)
-    artifact = qp.compile(program, target=U55)
-    assert torch.equal(artifact(IMAGE), qp.compile(program, target="reference")(IMAGE))
+    source = captured(quantize, scheme)
+    artifact = compiled(source, U55)
+    assert torch.equal(artifact(IMAGE), compiled(source)(IMAGE))
     assert artifact.verify([IMAGE]).ok
     sums = [layer for layer in artifact.report().layers if layer.layer.startswith(("add", "relu"))]
     assert [layer.operation for layer in sums] in (["add"], ["add", "lut"])  # with the sigmoid
@@ -102,10 +104,12 @@ def test_a_16_bit_stem_whether_its_relu_is_in_place_or_not(quantize):
     x, conv = torch.randn(1, 3, 224, 224), nn.Conv2d(3, 64, 7, stride=2, padding=3, bias=False)
     for inplace in (False, True):
         quantized = quantize(nn.Sequential(conv, nn.ReLU(inplace)).eval(), [x], "a16w8")
-        artifact = qp.compile(quantized, (x,), target="ethos-u85-256", integer_only=True)
+        source = TorchSource(quantized, (x,))
+        artifact = compiled(source, "ethos-u85-256")
+        assert not artifact.report().float_layers
         assert artifact.inputs[0].dtype == torch.int16
         assert b"CPU operators = 0 " in artifact._build.compiled.log
-        assert torch.equal(artifact(x), qp.compile(quantized, (x,), target="reference")(x))
+        assert torch.equal(artifact(x), compiled(source)(x))
 
 
 def test_the_delegate_blob_is_what_executorch_packs_from_the_same_tosa(saved):
@@ -181,8 +185,8 @@ def test_a_macro_names_the_section_of_both_arrays(saved, tmp_path):
     assert "net_commands" in symbols and "net_weights" in symbols
 
 
-def test_saving_again_gives_the_same_bytes(program, saved, tmp_path):
-    paths = qp.compile(program, target=U55, name="net").save(tmp_path)
+def test_saving_again_gives_the_same_bytes(saved, tmp_path):
+    paths = compiled(captured(arm_quantize), U55, "net").save(tmp_path)
     assert {path.suffix for path in paths} == {
         ".tosa",
         ".h",
@@ -220,10 +224,10 @@ cache_mem_area=Axi0\r
 """
 
 
-def test_the_system_and_memory_mode_are_selectable(program, artifact, tmp_path):
-    fast = qp.compile(program, target=U55, memory_mode="Sram_Only").report()
+def test_the_system_and_memory_mode_are_selectable(source, artifact, tmp_path):
+    fast = compiled(source, U55, memory_mode="Sram_Only").report()
     (ini := tmp_path / "my board.ini").write_bytes(BOARD.encode())
-    slow = qp.compile(program, target=U55, vela_config=ini).report()
+    slow = compiled(source, U55, vela_config=ini).report()
     assert fast.cycles < artifact.report().cycles < slow.cycles
     assert "system Board, memory mode Shared" in slow.method
 
@@ -243,11 +247,11 @@ def test_a_bad_configuration_is_named(options, message):
         configure(U55, options)
 
 
-def test_a_failure_of_vela_keeps_its_log(program, tmp_path, monkeypatch):
+def test_a_failure_of_vela_keeps_its_log(source, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     (ini := tmp_path / "bad.ini").write_bytes(BOARD.replace("Axi1", "Axi0.5").encode())
     with pytest.raises(qp.QuantportError, match=r"Vela failed.*Axi0\.5") as failure:
-        qp.compile(program, target=U55, vela_config=ini)
+        compiled(source, U55, vela_config=ini)
     (kept,) = tmp_path.glob("quantport-*")
     assert str(kept) in str(failure.value)
     assert "Axi0.5" in Path(kept, "vela.log").read_text()

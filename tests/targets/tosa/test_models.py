@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import quantport as qp
+from quantport.pytorch.source import TorchSource
+from support.targets import compiled
 
 ACTIVATIONS = [
     *(nn.CELU, nn.ELU, nn.GELU, nn.Hardshrink, nn.Hardsigmoid, nn.Hardswish, nn.Hardtanh),
@@ -45,11 +47,9 @@ def snr(expected, actual):
 def test_every_activation(scheme, inplace):
     model, x = EveryActivation(inplace).eval().requires_grad_(False), 4 * torch.randn(200, 8)
     quantized = qp.quantize(model, [x], scheme)
-    exported = torch.export.export(quantized, (x,))
-    reference, *others = (
-        qp.compile(exported, target=target, integer_only=True)(x)
-        for target in ("reference", "c", "tosa")
-    )
+    source = TorchSource(quantized, (x,))
+    assert not compiled(source).report().float_layers
+    reference, *others = (compiled(source, target)(x) for target in ("reference", "c", "tosa"))
     rows = zip(model.activations, model(x), quantized(x), reference, *others, strict=True)
     for activation, ideal, simulated, expected, *actual in rows:
         assert snr(ideal, expected) >= snr(ideal, simulated) - 1.5, activation
@@ -68,9 +68,8 @@ class Sequence(nn.Module):
 
 def test_recurrence_norms_and_attention_even_on_the_smallest_npu():
     x = torch.randn(1, 3, 4)
-    exported = torch.export.export(qp.quantize(Sequence().eval(), [x]), (x,))
-    expected = qp.compile(exported, target="reference")(x)
-    assert torch.equal(qp.compile(exported, target="ethos-u55-32")(x), expected)
+    source = TorchSource(qp.quantize(Sequence().eval(), [x]), (x,))
+    assert torch.equal(compiled(source, "ethos-u55-32")(x), compiled(source)(x))
 
 
 class Streaming(nn.Module):
