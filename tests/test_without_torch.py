@@ -16,7 +16,6 @@ import pytest
 BLOCKED = {"torch", "torchao", "executorch", "onnxscript"}
 SOURCE = Path(__file__).parents[1] / "src"
 CORE = sorted({*SOURCE.rglob("*.py")} - {*SOURCE.glob("quantport/pytorch/**/*.py")})
-CORE = [path for path in CORE if path.parent.name != "lowering"]  # TEMPORARY
 
 
 def imports(path):

@@ -76,13 +76,7 @@ class Artifact:
 
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
         """Takes and returns what the model does. State carries over until `reset`."""
-        given = self._source.flat_inputs(inputs, keywords)
-        if len(given) != len(self.inputs):
-            names = ", ".join(spec.name for spec in self.inputs)
-            raise QuantportError(
-                f"the model takes {len(self.inputs)} inputs ({names}), not {len(given)}."
-            )
-        return self._source.run(self._build, given)
+        return self._source.call(self._build, inputs, keywords)
 
     def reset(self) -> None:
         """Restores the state that the model had when it was compiled."""
@@ -138,11 +132,8 @@ class Source(Protocol):
 
     def build(self, target: Target, request: Request) -> Build: ...
 
-    def flat_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """The user's arguments in the order of the input ports."""
-
-    def run(self, build: Build, inputs: Sequence[Any]) -> Any:
-        """Converts the inputs for the ports, runs `build`, and returns what the model would."""
+    def call(self, build: Build, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Runs `build` on the user's arguments, and returns what the model would."""
 
     def judge(self, build: Build, float_model: Any) -> Judge: ...
 
@@ -165,18 +156,12 @@ class ArraySource:
             )
         return target.build(self.model, request)
 
-    def flat_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        names = [port.name for port in self.model.graph.inputs[len(args) :]]
-        if kwargs and set(kwargs) != set(names):
-            raise QuantportError(
-                f"the keywords {', '.join(kwargs)} do not suit the model. After {len(args)} "
-                f"positional inputs it takes: {', '.join(names) or 'nothing'}."
-            )
-        return [*args, *(kwargs[name] for name in names if kwargs)]
-
-    def run(self, build: Build, inputs: Sequence[Any]) -> np.ndarray | tuple[np.ndarray, ...]:
+    def call(self, build: Build, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if kwargs:
+            raise QuantportError("an ir.Model takes no keywords. Pass its inputs in order.")
+        build.check_count(len(args))
         arrays = []
-        for x, spec, port in zip(inputs, build.inputs, self.model.graph.inputs, strict=True):
+        for x, spec, port in zip(args, build.inputs, self.model.graph.inputs, strict=True):
             slot = Slot(port.name, port.logical_shape, port.tensor.dtype)
             arrays.append(SampleReader().converted(x, slot, "the call"))
             spec.check_shape(arrays[-1].shape)
@@ -185,9 +170,7 @@ class ArraySource:
 
     def judge(self, build: Build, float_model: Any) -> Judge:
         if float_model is not None:
-            raise QuantportError(
-                "an ir.Model has no float model to compare with. Omit float_model."
-            )
+            raise QuantportError("an ir.Model has no float model. Omit float_model.")
         assert isinstance(build, IntegerBuild)
         return ReferenceJudge(build)
 
@@ -207,7 +190,7 @@ def _open(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Source:
 
 
 def _write_all(directory: Path, files: Mapping[str, bytes]) -> list[Path]:
-    """Writes beside the destination first, so that a failure leaves the folder as it was."""
+    """Writes to a staging folder first, so that a failure leaves the folder as it was."""
     paths = [directory / name for name in files]
     try:
         if taken := next((path for path in paths if path.is_dir()), None):

@@ -17,8 +17,8 @@ def artifact():
     return qp.compile(classifier(), target="reference")
 
 
-def test_inputs_go_by_name_and_wider_integers_are_narrowed(artifact):
-    assert np.array_equal(artifact(image=IMAGE.astype(">i4"))[0], expected(IMAGE)[0])
+def test_wider_integers_are_narrowed(artifact):
+    assert np.array_equal(artifact(IMAGE.astype(">i4"))[0], expected(IMAGE)[0])
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_inputs_go_by_name_and_wider_integers_are_narrowed(artifact):
         (lambda a: a(IMAGE.astype(int) + 256), "int64 values, but input 'image' takes int8"),
         (lambda a: a([1]), "holds list; expected a NumPy array"),
         (lambda a: a(IMAGE, IMAGE), r"takes 1 inputs \(image\), not 2"),
-        (lambda a: a(picture=IMAGE), "keywords picture.*it takes: image"),
+        (lambda a: a(image=IMAGE), "takes no keywords"),
         (lambda a: a.verify(__file__), r"must be a \.npy or \.npz file"),
         (lambda a: a.verify(IMAGES, float_model="float.pt2"), "Omit float_model"),
         (lambda a: qp.compile(classifier(), target="onnx"), "'onnx' takes only PyTorch models"),

@@ -88,7 +88,7 @@ class QdqLayer:
 
     @property
     def module(self) -> str:
-        """The key of an override. One holds for what a module reads too, so a reader's will do."""
+        """The key of an override. Overrides cover a module's inputs, so it may be a reader's."""
         path, is_leaf = module_of(self.head)
         if self.weight_bits or is_leaf:
             return path

@@ -1,6 +1,6 @@
 """Which float model a quantized module came from, for verification.
 
-It is kept beside the module, not in it, so that no way of saving or exporting takes it along.
+The float model is kept outside the module, so that saving or exporting never takes it along.
 """
 
 from dataclasses import dataclass

@@ -11,7 +11,7 @@ from quantport.pytorch.samples import Slot
 
 
 def with_tensor_inputs(module: GraphModule) -> GraphModule:
-    """Takes keyword and nested inputs in order, and drops those that export built in."""
+    """Takes keyword and nested inputs in order, and drops the constants that export built in."""
     graph = module.graph
     graph.set_codegen(CodeGen())
     for node in graph.find_nodes(op="placeholder"):

@@ -37,10 +37,9 @@ class TorchSource:
         model = ir.Model(self.lowered.graph, layer_table(self.lowered.exported))
         return target.build(model, request)
 
-    def flat_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        return self.program.flat_inputs(args, kwargs)
-
-    def run(self, build: Build, inputs: Sequence[Any]) -> Any:
+    def call(self, build: Build, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        inputs = self.program.flat_inputs(args, kwargs)
+        build.check_count(len(inputs))
         outputs = decoded(self.program, build, build.run(encoded(build, inputs)))
         return pytree.tree_unflatten(outputs, self.program.exported.call_spec.out_spec)
 

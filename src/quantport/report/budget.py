@@ -1,4 +1,4 @@
-"""Holds a build to the memory of a chip."""
+"""Checks a build against limits on RAM and flash."""
 
 from collections import Counter
 
@@ -10,7 +10,7 @@ _MOST_NAMED = 5
 
 
 def check_fit(report: Report, max_ram: int | None, max_flash: int | None) -> list[str]:
-    """Raises if a limit is passed. Returns a remark for each that could be checked only in part."""
+    """Raises if a limit is passed. Returns a remark for each limit checked only in part."""
     constants = Counter[str]()
     for step in report.layers:
         if step.flash is not None:

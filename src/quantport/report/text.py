@@ -15,7 +15,7 @@ def printable(name: str) -> str:
 
 
 def quoted(names: Iterable[str]) -> str:
-    """Names for a sentence, where those of an nn.Sequential would read as numbers."""
+    """Quotes names for a sentence, since the names in an nn.Sequential would read as numbers."""
     return ", ".join(f"'{name}'" for name in names)
 
 

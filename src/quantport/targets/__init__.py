@@ -20,12 +20,12 @@ class Target:
 
     @property
     def is_c(self) -> bool:
-        """Whether it gives C that runs by itself."""
+        """Whether the target gives C that runs by itself."""
         return self.module == "targets.c"
 
     @property
     def is_exporter(self) -> bool:
-        """Whether it goes through PyTorch's own exporters, and not through the IR."""
+        """Whether the target goes through PyTorch's own exporters, and not through the IR."""
         return self.module.startswith("pytorch.")
 
     def build(self, model: Any, request: "Request") -> "Build":

@@ -59,8 +59,7 @@ def in_port_order(graph: ir.Graph, inputs: Sequence[np.ndarray]) -> Arrays:
 
 
 def _spec(port: ir.Port) -> TensorSpec:
-    dtype = port.tensor.dtype
-    return TensorSpec(port.name, port.logical_shape, dtype, port.scale, port.zero_point)
+    return TensorSpec(port.name, port.logical_shape, port.tensor.dtype, port.scale, port.zero_point)
 
 
 def _float_layers(graph: ir.Graph) -> list[str]:

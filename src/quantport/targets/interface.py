@@ -53,7 +53,9 @@ class TensorSpec:
             )
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, TensorSpec) and self.describe() == other.describe()
+        if not isinstance(other, TensorSpec):
+            return NotImplemented
+        return self.describe() == other.describe()
 
     def __hash__(self) -> int:
         return hash((self.name, self.shape))
@@ -69,7 +71,7 @@ class TensorSpec:
 class Request:
     target: str
     name: str
-    options: Mapping[str, Any] = field(default_factory=dict)  # those particular to the target
+    options: Mapping[str, Any] = field(default_factory=dict)  # the target's own keywords
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ class Build(ABC):
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     layer_table: Sequence[ir.Layer]
-    float_layers: Sequence[str] = ()  # those that compute in floating point
+    float_layers: Sequence[str] = ()  # the layers that compute in floating point
 
     @abstractmethod
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -137,6 +139,11 @@ class Build(ABC):
 
         Measuring leaves the model's state as it was.
         """
+
+    def check_count(self, given: int) -> None:
+        if given != (count := len(self.inputs)):
+            names = ", ".join(spec.name for spec in self.inputs)
+            raise QuantportError(f"the model takes {count} inputs ({names}), not {given}.")
 
     def run_afresh(self, calls: Iterable[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
         """Runs the calls in order from the initial state, and resets the model afterwards."""

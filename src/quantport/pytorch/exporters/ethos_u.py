@@ -12,7 +12,7 @@ from executorch.exir.version import EXECUTORCH_SCHEMA_VERSION
 
 from quantport import ir
 from quantport.pytorch.compat import pytree, serialize_pte
-from quantport.targets.ethos_u.vela import Buffer, Compiled
+from quantport.targets.ethos_u.vela import Compiled, VelaBuffer
 
 ALIGNMENT = 16
 SCALAR_TYPES = {
@@ -41,7 +41,7 @@ def delegate_blob(compiled: Compiled) -> bytes:
     )
 
 
-def _buffers(buffers: Sequence[Buffer]) -> bytes:
+def _buffers(buffers: Sequence[VelaBuffer]) -> bytes:
     rows = (struct.pack("<9i", *shape, *rest) for shape, *rest in buffers)
     return struct.pack("<i", len(buffers)) + b"".join(rows)
 

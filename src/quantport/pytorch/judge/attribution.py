@@ -127,7 +127,7 @@ def _constant(grid: Rounding) -> Rounding:
 
 
 def _scores(output: fx.Node) -> fx.Node | None:
-    """An output if it is float, or else the floats that it was picked from."""
+    """`output` if it is float, or else the floats that it came from, as by an argmax."""
     node: fx.Node | None = output
     while node and not is_float(node):
         node = next(iter(operands(node)), None)

@@ -45,7 +45,7 @@ class TorchJudge(Judge):
         self.build, self.program, self.lowered, self.origin = build, program, lowered, origin
         examples = zip(build.inputs, program.examples, strict=True)
         self.slots = [Slot(spec.name, tuple(x.shape), x.dtype) for spec, x in examples]
-        self.graph = (lowered or program).exported  # the one that the target was made from
+        self.graph = (lowered or program).exported  # the target was made from this graph
         self.layers = layers_of(self.graph)
 
     @torch.inference_mode(False)
@@ -61,7 +61,7 @@ class TorchJudge(Judge):
             method, departure = _TRACED, self._check_ir(inputs, actual, lockstep)
         else:
             method, departure = self._check_exporter(inputs, actual, lockstep, drift)
-        # Those checks started from the rewritten graph, which must still equal the user's.
+        # The checks above started from the rewritten graph, which must still equal the user's.
         if excess := drift.excess(outputs_of(Replay(self.graph), inputs)):
             departure = Departure(None, f"Once the operators are rewritten, {excess}.")
         return Findings(

@@ -29,7 +29,7 @@ class Counterparts(Replay):
                 calls[module_of(node)[0]].append(node)
         inner = [layer for layer in layers if layer.calls and not layer.is_output]
         self.candidates = {x: _with_norms(calls[module_of(x.result)[0]]) for x in inner}
-        # Bad weights can take a layer far off. Where a whole module is that layer, it still counts.
+        # Bad weights can take a layer far off. A layer that is a whole module matches even so.
         self.certain = {
             layer
             for layer in inner
@@ -44,7 +44,7 @@ class Counterparts(Replay):
         return result
 
     def nearest(self, layer: QdqLayer, estimate: Tensor) -> Tensor | None:
-        """From the last call. `estimate` is the layer's result on the float model's inputs."""
+        """The tensor of the last call that is closest to `estimate`, the layer's own result."""
         distances = {
             node: float((self.values[node] - estimate).norm())
             for node in self.candidates.get(layer, ())

@@ -1,4 +1,4 @@
-"""Judges outputs alone. The yardstick is how far rounding moves this model's outputs."""
+"""Judges the outputs alone, by how far another rounding of the activations would move them."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -37,7 +37,7 @@ class Drift:
 
 
 class _Jittered(Replay):
-    """Moves a quarter of all activations by one step, which is more than other rounding does."""
+    """Moves a quarter of all activations by one step, which is more than a correct target does."""
 
     def __init__(self, program: ExportedProgram, seed: int) -> None:
         super().__init__(program)

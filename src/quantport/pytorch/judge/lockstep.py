@@ -39,7 +39,7 @@ class Lockstep(Replay):
         """Compares each of the target's calls, and returns their outputs."""
         results = []
         for sample, (outputs, inner) in zip(inputs, calls, strict=True):
-            # Where two layers show one tensor, it is the first that computed it.
+            # Where two layers show the same tensor, the first one computed it.
             self.given = {layer.held: (layer, x) for layer, x in reversed(inner.items())}
             if not self.checks:
                 self._start()
@@ -72,7 +72,7 @@ class Lockstep(Replay):
         return None
 
     def _start(self) -> None:
-        """Finds the layers that hold a rounding which the two sides do on their own."""
+        """Makes the checks, with slack for a layer inside which each side rounds by itself."""
         slack: dict[fx.Node, float] = {}
         for node, varying in self.varying.items():
             slack[node] = max([slack[x] for x in varying], default=0)

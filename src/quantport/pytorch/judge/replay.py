@@ -1,4 +1,4 @@
-"""Runs an exported program in PyTorch, call by call and on state of its own."""
+"""Runs an exported program in PyTorch, call by call, on its own copy of the state."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -53,7 +53,7 @@ class Box(NamedTuple):
 
 
 def boxes(buffers: Sequence[Buffer], steps: int, size: int) -> Iterator[Box]:
-    """The large ones first, so that the small ones that share their bytes lie on top."""
+    """Large buffers come first, so that small ones that share their bytes are drawn on top."""
     column, byte = WIDTH / steps, HEIGHT / size
     taken: list[tuple[float, float, float]] = []  # each label's left, right and top
     for buffer in sorted(buffers, key=lambda buffer: -buffer.size):
@@ -70,7 +70,7 @@ def boxes(buffers: Sequence[Buffer], steps: int, size: int) -> Iterator[Box]:
 
 
 def ticks(names: Sequence[str]) -> Iterator[tuple[float, str]]:
-    """The middle and the name of as many steps as there is room for."""
+    """The x position and the label of as many steps as there is room for."""
     stride = -(-len(names) * _LINE // WIDTH)
     for index in range(0, len(names), stride):
         yield round(WIDTH * (index + 0.5) / len(names), 1), shortened(names[index], 16)

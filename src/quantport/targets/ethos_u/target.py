@@ -84,7 +84,7 @@ class EthosUBuild(TosaBuild):
         layers = [
             LayerCost(op.layer, op.kind, op.macs, constants.pop(op.layer, 0), op.sram, op.cycles)
             for op in compiled.operations
-            if op.cycles  # the others were merged into these
+            if op.cycles  # Vela merged the operations with no cycles into others
         ]
         flash = len(compiled.commands) + len(compiled.weights)
         return Costs(method, layers, flash, compiled.sram, cycles=compiled.cycles)

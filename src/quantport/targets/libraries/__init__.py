@@ -49,7 +49,7 @@ def require_library(library: str, target: str) -> None:
 def as_library(
     library: str, files: Mapping[str, bytes], name: str, target: str
 ) -> dict[str, bytes]:
-    """The library's files by path, made from those of a target."""
+    """The library's files by path, made from the files of a target."""
     require_library(library, target)
     header = files[f"{name}.h"].decode()
     values = {"name": name, "NAME": name.upper(), "target": target, "header": header}

@@ -8,7 +8,7 @@ from quantport import ir
 from quantport.errors import QuantportError
 from quantport.passes.rewriting import remove_dead_nodes
 from quantport.targets.integer import IntegerBuild
-from quantport.targets.tosa.engine import REFERENCE_MODEL
+from quantport.targets.tosa.engine import run_reference_model
 from quantport.targets.tosa.expression_rules import LEGALIZATIONS, SIMPLIFICATIONS
 from quantport.targets.tosa.operator_rules import OPERATOR_RULES
 from quantport.targets.tosa.rewriter import (
@@ -41,7 +41,7 @@ def legalize(
 
 
 def execute(graph: ir.Graph, flatbuffer: bytes, inputs: list[np.ndarray]) -> list[np.ndarray]:
-    results = REFERENCE_MODEL.run(flatbuffer, inputs)
+    results = run_reference_model(flatbuffer, inputs)
     pairs = zip(results, graph.sinks, strict=True)
     return [np.frombuffer(data, x.dtype).reshape(x.shape).copy() for data, x in pairs]
 

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from torch import SymInt
 
+from quantport.engines.process import ChildFailure
 from quantport.errors import QuantportError
 from quantport.pytorch.capture import Program
 from quantport.pytorch.exporters.common import ExportedBuild, explained, refusal
 from quantport.pytorch.exporters.executorch.kernels import fit_to_kernels
-from quantport.pytorch.exporters.executorch.runtime import Method, RuntimeFailure, worker
+from quantport.pytorch.exporters.executorch.runtime import Method, worker
 from quantport.pytorch.exporters.executorch.serialize import serialize
 from quantport.pytorch.nodes import written_state
 from quantport.pytorch.ops import register_ops
@@ -48,7 +49,7 @@ class ExecuTorchBuild(ExportedBuild):
         try:
             self.method = self.method or Method(self.pte.data)
             return self.method.run(inputs)
-        except RuntimeFailure as failure:
+        except ChildFailure as failure:
             layers, reason = self._diagnose(str(failure))
             where = f" in layer {' or '.join(map(repr, layers[:3]))}" if layers else ""
             raise QuantportError(
@@ -95,7 +96,7 @@ class ExecuTorchBuild(ExportedBuild):
                     reason = f"the stock runtime has no kernel for {operator}"
                     raise refusal(TARGET, filter(None, [layer]), reason)
             Method(self.pte.data).run(self.examples)
-        except RuntimeFailure as failure:
+        except ChildFailure as failure:
             raise refusal(TARGET, *self._diagnose(str(failure))) from failure
 
     def _diagnose(self, log: str) -> tuple[list[str], str]:
