@@ -51,7 +51,7 @@ def traced(
         inner = {}
         for layer in layers:
             if layer.quantize and (held := lowered.codes.get(layer.quantize)):
-                inner[layer] = torch.tensor(trace[held.tensor]).long() - held.grid.zero_point
+                inner[layer] = torch.tensor(trace[held.tensor]).long() - held.qparams.zero_point
             elif not (layer.is_static or layer.is_output) and layer.result in lowered.floats:
                 inner[layer] = torch.tensor(trace[lowered.floats[layer.result]])
         outputs = [trace[port.tensor] for port in graph.outputs]

@@ -69,14 +69,14 @@ class Unrounded(Replay):
             self.scores[node] = result
         return result
 
-    def _unrounded(self, layer: QdqLayer, grid: Rounding) -> Tensor:
-        real, grid = self.env[layer.result], _constant(grid)
+    def _unrounded(self, layer: QdqLayer, qparams: Rounding) -> Tensor:
+        real, qparams = self.env[layer.result], _constant(qparams)
         own, ideal = real.detach(), self._counterpart(layer, real)
-        steps = grid.steps(own if layer.is_dynamic else ideal)
-        clamped = steps.clamp(grid.low - 0.5, grid.high + 0.5)
-        rounding = (steps.round().clamp(grid.low, grid.high) - clamped) * grid.scale
-        self._note(layer, own - ideal, rounding, (clamped - steps) * grid.scale)
-        return grid.steps(self._joined(layer, real, ideal)).float()
+        steps = qparams.steps(own if layer.is_dynamic else ideal)
+        clamped = steps.clamp(qparams.low - 0.5, qparams.high + 0.5)
+        rounding = (steps.round().clamp(qparams.low, qparams.high) - clamped) * qparams.scale
+        self._note(layer, own - ideal, rounding, (clamped - steps) * qparams.scale)
+        return qparams.steps(self._joined(layer, real, ideal)).float()
 
     def _counterpart(self, layer: QdqLayer, real: Tensor) -> Tensor:
         found = self.floats.nearest(layer, real.detach()) if self.floats else None
@@ -121,9 +121,9 @@ class Unrounded(Replay):
                     self.noise[layer][: len(moved)] += moved.double().square()
 
 
-def _constant(grid: Rounding) -> Rounding:
+def _constant(qparams: Rounding) -> Rounding:
     """A scale that is chosen at run time has a gradient, which would only cancel out."""
-    return Rounding(*(x.detach() if isinstance(x, Tensor) else x for x in grid))  # type: ignore
+    return Rounding(*(x.detach() if isinstance(x, Tensor) else x for x in qparams))  # type: ignore
 
 
 def _scores(output: fx.Node) -> fx.Node | None:

@@ -57,10 +57,10 @@ class Lockstep(Replay):
         if not layer.is_static or expected.shape != actual.shape:
             check.results.add(to_numpy(expected.double()), to_numpy(actual))
         else:
-            grid, real = Rounding.of(node, self.env), self.env[layer.result]
-            decoded, steps = grid.real(actual.double()), grid.steps(real)
-            check.results.add(to_numpy(grid.real(expected.double())), to_numpy(decoded))
-            rounded = (steps > grid.low) & (steps < grid.high) & (real != 0)
+            qparams, real = Rounding.of(node, self.env), self.env[layer.result]
+            decoded, steps = qparams.real(actual.double()), qparams.steps(real)
+            check.results.add(to_numpy(qparams.real(expected.double())), to_numpy(decoded))
+            rounded = (steps > qparams.low) & (steps < qparams.high) & (real != 0)
             check.unrounded.add(to_numpy(real[rounded]), to_numpy(decoded[rounded]))
         return expected.clone().copy_(actual) if expected.shape == actual.shape else expected
 

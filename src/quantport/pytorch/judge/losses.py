@@ -73,10 +73,12 @@ class _Rounded(Replay):
             return result
         self.results[layer] = result
         if use := self.losses[layer].range:
-            grid, real = Rounding.of(node, self.env), self.env[layer.result].double()
-            zero = float(torch.as_tensor(grid.zero_point).double().mean())
-            use.add(to_numpy(grid.steps(real)), to_numpy(real == 0), grid.low, grid.high, zero)
-            self.results[layer] = grid.real(result.double())
+            qparams, real = Rounding.of(node, self.env), self.env[layer.result].double()
+            zero = float(torch.as_tensor(qparams.zero_point).double().mean())
+            use.add(
+                to_numpy(qparams.steps(real)), to_numpy(real == 0), qparams.low, qparams.high, zero
+            )
+            self.results[layer] = qparams.real(result.double())
         return result
 
 
