@@ -1,10 +1,10 @@
 """Sums of quantized tensors with constant factors: add, subtract, scale, batch norm."""
 
 import math
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from quantport import ir
 from quantport.lowering.builder import LayerBuilder
@@ -29,15 +29,11 @@ class Term(NamedTuple):
         return self.factor * self.source.qparams.scale
 
 
-@dataclass(eq=False)
 class Affine(Value):
     """`sum(source * factor for source, factor in terms) + offset`, all broadcast."""
 
-    b: LayerBuilder
-    terms: list[Term]
-    offset: np.ndarray = field(default_factory=lambda: np.array(0.0))
-
-    def __post_init__(self) -> None:
+    def __init__(self, b: LayerBuilder, terms: list[Term], offset: ArrayLike = 0.0) -> None:
+        self.b, self.terms, self.offset = b, terms, np.asarray(offset)
         parts = [part.shape for term in self.terms for part in term]
         self.shape = np.broadcast_shapes(self.offset.shape, *parts)
 

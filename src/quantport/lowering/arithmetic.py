@@ -16,15 +16,16 @@ from quantport.lowering.builder import LayerBuilder
 from quantport.lowering.functions import bits_for, magnitude, reciprocal
 from quantport.lowering.qparams import QParams
 from quantport.lowering.tabulated import Tabulated
-from quantport.lowering.values import Constant, Deferred, Floats, Value, as_value, small_integers
+from quantport.lowering.values import Constant, Deferred, Floats, Value, as_value
 
 Operand = Value | float
+Param = Constant | None
 
 
 def _affine(b: LayerBuilder, x: Value) -> Affine | None:
     if isinstance(x, Affine):
         return x
-    if codes := small_integers(x):
+    if codes := x.small_codes():
         return Affine(b, [Term(codes)])
     if isinstance(x, Constant):
         return Affine(b, [], x.array)
@@ -58,11 +59,11 @@ def multiply(b: LayerBuilder, x: Operand, y: Operand) -> Value:
     x, y = as_value(b, x), as_value(b, y)
     if isinstance(x, Constant):
         x, y = y, x
-    left, right = small_integers(x), small_integers(y)
+    left, right = x.small_codes(), y.small_codes()
     if left and not right and _is_gate(y):  # as in GLU, which is one operator to a quantizer
         right = y.as_int16()
     if left and right:
-        left, right = left.for_kernels(), right.for_kernels()
+        left, right = left.for_sums(), right.for_sums()
 
         def in_integers(qparams: QParams) -> ir.Tensor:
             rescale = qparams.rescale(left.qparams.scale * right.qparams.scale)
@@ -84,7 +85,7 @@ def divide(b: LayerBuilder, x: Operand, y: Operand) -> Value:
         with np.errstate(divide="ignore", over="ignore"):
             factor = Constant(b, np.asarray(1 / y.array))
         return multiply(b, x, factor)
-    top, bottom = small_integers(x), small_integers(y)
+    top, bottom = x.small_codes(), y.small_codes()
     if not top or not bottom:
         return _in_float(b, operator.truediv, x, y)
 
@@ -105,16 +106,10 @@ def divide(b: LayerBuilder, x: Operand, y: Operand) -> Value:
 
 
 def batch_norm(
-    b: LayerBuilder,
-    x: Value,
-    weight: Constant | None,
-    bias: Constant | None,
-    mean: Constant,
-    variance: Constant,
-    eps: float,
+    b: LayerBuilder, x: Value, weight: Param, bias: Param, mean: Constant, var: Constant, eps: float
 ) -> Value:
     """Normalizes axis 1 by fixed statistics."""
-    gain = (weight.array if weight else 1.0) / np.sqrt(variance.array + eps)
+    gain = (weight.array if weight else 1.0) / np.sqrt(var.array + eps)
     shift = (bias.array if bias else 0.0) - mean.array * gain
     shape = [-1] + [1] * (len(x.shape) - 2)
     factor, offset = (Constant(b, part.reshape(shape)) for part in (gain, shift))

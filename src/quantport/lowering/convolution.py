@@ -10,7 +10,7 @@ from quantport import ir
 from quantport.lowering.builder import LayerBuilder
 from quantport.lowering.dynamic import PerToken
 from quantport.lowering.spatial import from_nhwc, to_nhwc
-from quantport.lowering.values import Constant, Deferred, Floats, Quantized, Value, small_integers
+from quantport.lowering.values import Constant, Deferred, Floats, Quantized, Value
 
 Arrange = Callable[[np.ndarray], np.ndarray]  # from the layer's weights to those of `ir.Conv`
 Convolve = Callable[[ir.Tensor], ir.Tensor]  # from NHWC to NHWC
@@ -64,10 +64,10 @@ def weighted_sum(
         raise b.refusal("its weights are not finite", "Check the training run")
     float_conv = ir.Conv(weights, biases.astype(np.float32), window, groups)
 
-    codes, integers = small_integers(x), _int8_weights(weight, arrange)
+    codes, integers = x.small_codes(), _int8_weights(weight, arrange)
     if not codes or not integers:
         return Floats(b, apply(partial(b.add, float_conv), x.floats()))
-    codes = codes.for_kernels()
+    codes = codes.for_sums()
     conv, scale = _integer_conv(float_conv, codes, *integers, biases)
     wide = codes.qparams.dtype == ir.INT16
 

@@ -1,7 +1,5 @@
 """Dynamic quantization: each token's scale is computed on the chip, in float."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from quantport import ir
@@ -13,16 +11,11 @@ from quantport.lowering.values import Floats, Quantized, Value
 PARTIAL_SUM_BYTES = 16 * 1024  # wider layers run a tile of outputs at a time
 
 
-@dataclass(eq=False)
 class PerToken(Value):
     """`steps * scales`: int16 codes less their zero points, and a float for each row."""
 
-    b: LayerBuilder
-    steps: ir.Tensor
-    scales: ir.Tensor
-
-    def __post_init__(self) -> None:
-        self.shape = self.steps.shape
+    def __init__(self, b: LayerBuilder, steps: ir.Tensor, scales: ir.Tensor) -> None:
+        self.b, self.steps, self.scales, self.shape = b, steps, scales, steps.shape
 
     def quantize(self, qparams: QParams) -> ir.Tensor:
         return Floats(self.b, self.floats()).quantize(qparams)

@@ -8,15 +8,7 @@ from quantport import ir
 from quantport.lowering.builder import LayerBuilder
 from quantport.lowering.functions import magnitude
 from quantport.lowering.qparams import INTEGER, QParams
-from quantport.lowering.values import (
-    Constant,
-    Deferred,
-    Quantized,
-    Value,
-    combined,
-    moved,
-    reshaped,
-)
+from quantport.lowering.values import Constant, Deferred, Quantized, Value, combined
 
 
 def rearranged(b: LayerBuilder, x: ir.Tensor, origins: np.ndarray) -> ir.Tensor:
@@ -62,7 +54,7 @@ def index_select(b: LayerBuilder, x: Value, axis: int, indices: Value) -> Value:
         vector = b.reshape(indices.quantize(INTEGER), (math.prod(indices.shape),))
         return b.add(ir.Gather(axis % tensor.rank), tensor, vector)
 
-    picked = moved(b, x, lambda tensor: b.result(pick(tensor)))
+    picked = x.moved(b, lambda tensor: b.result(pick(tensor)))
     if axis != 0 or picked.exact() or not isinstance(x, Constant) or not (blocks := x.blocks()):
         return picked
 
@@ -84,7 +76,7 @@ def gather(b: LayerBuilder, x: Value, axis: int, indices: Value) -> Value:
         indices.quantize(INTEGER),
         starts,
     )
-    return index_select(b, reshaped(b, x, (math.prod(x.shape),)), 0, Quantized(b, flat, INTEGER))
+    return index_select(b, x.reshaped(b, (math.prod(x.shape),)), 0, Quantized(b, flat, INTEGER))
 
 
 def subscript(b: LayerBuilder, x: Value, axis: int, indices: Value) -> Value:

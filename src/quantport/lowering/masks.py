@@ -11,7 +11,7 @@ from quantport.lowering.builder import LayerBuilder
 from quantport.lowering.qparams import BOOLEAN
 from quantport.lowering.selection import Where
 from quantport.lowering.tabulated import ENDLESS, MASKING
-from quantport.lowering.values import Constant, Quantized, Value, small_integers
+from quantport.lowering.values import Constant, Quantized, Value
 
 _SWALLOWING = 1e7  # a float32 sum with a number this large keeps nothing of a score
 
@@ -44,7 +44,7 @@ def unmasked(x: Value, axis: int) -> tuple[Quantized | None, list[Mask]]:
             source = rest[0].source
             qparams = replace(source.qparams, scale=rest[0].step.item())
             return Quantized(x.b, source.tensor, qparams), masks
-    return small_integers(x), []
+    return x.small_codes(), []
 
 
 def _added(b: LayerBuilder, kept: ir.Tensor, depth: float, axis: int) -> Mask:

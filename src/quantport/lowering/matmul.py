@@ -10,7 +10,7 @@ from quantport.lowering.builder import LayerBuilder
 from quantport.lowering.convolution import linear
 from quantport.lowering.indexing import broadcast
 from quantport.lowering.qparams import QParams
-from quantport.lowering.values import Constant, Deferred, Floats, Quantized, Value, small_integers
+from quantport.lowering.values import Constant, Deferred, Floats, Quantized, Value
 
 
 def matmul(b: LayerBuilder, x: Value, y: Value) -> Value:
@@ -31,7 +31,7 @@ def matmul(b: LayerBuilder, x: Value, y: Value) -> Value:
     def in_float() -> ir.Tensor:
         return product(ir.MatMul(), [x.floats()], [y.floats()])
 
-    p, q = small_integers(x), small_integers(y)
+    p, q = x.small_codes(), y.small_codes()
     if p is None or q is None:
         return Floats(b, in_float())
 

@@ -10,11 +10,11 @@ from quantport import ir
 from quantport.lowering.builder import LayerBuilder
 from quantport.lowering.indexing import gathered
 from quantport.lowering.qparams import QParams
-from quantport.lowering.values import Constant, Deferred, Quantized, Value, combined, moved
+from quantport.lowering.values import Constant, Deferred, Quantized, Value, combined
 
 
 def permute(b: LayerBuilder, x: Value, dims: Sequence[int]) -> Value:
-    return moved(b, x, lambda tensor: b.transpose(tensor, [axis % len(dims) for axis in dims]))
+    return x.moved(b, lambda tensor: b.transpose(tensor, [axis % len(dims) for axis in dims]))
 
 
 def swap_axes(b: LayerBuilder, x: Value, first: int = 0, second: int = -1) -> Value:
@@ -32,7 +32,7 @@ def take(b: LayerBuilder, x: Value, kept: dict[int, slice], shape: ir.Shape) -> 
         return x
     if 0 in shape:
         return Constant(b, np.empty(shape, np.float32))
-    return moved(b, x, lambda tensor: b.reshape(b.add(ir.Slice(ranges), tensor), shape), shape)
+    return x.moved(b, lambda tensor: b.reshape(b.add(ir.Slice(ranges), tensor), shape), shape)
 
 
 def split(b: LayerBuilder, x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
@@ -63,7 +63,7 @@ def slice_scatter(b: LayerBuilder, x: Value, part: Value, axis: int, *bounds: in
         picks = np.arange(x.shape[axis])
         picks[slice(*bounds)] = x.shape[axis] + np.arange(len(written))
         both = concatenate(b, [x, part], axis)
-        return moved(b, both, lambda tensor: gathered(b, tensor, axis % tensor.rank, picks))
+        return both.moved(b, lambda tensor: gathered(b, tensor, axis % tensor.rank, picks))
     before = _stretch(b, x, axis, 0, written.start)
     return concatenate(b, [before, part, _stretch(b, x, axis, written.stop, x.shape[axis])], axis)
 

@@ -13,14 +13,7 @@ from quantport.lowering.builder import LayerBuilder
 from quantport.lowering.functions import bits_for, inverse_root, inverse_root_bits, magnitude
 from quantport.lowering.qparams import QParams
 from quantport.lowering.reduction import Axes, reduced_axes, require_summable
-from quantport.lowering.values import (
-    Constant,
-    Quantized,
-    Value,
-    integer_or_float,
-    reshaped,
-    small_integers,
-)
+from quantport.lowering.values import Constant, Quantized, Value, integer_or_float
 
 Weight = Value | None
 
@@ -134,7 +127,7 @@ def normalize(
         total += operands.constant(np.rint(offset / unit), ir.INT32)
         return b.result(operands.map(b, total.rescale(qparams.rescale(unit))))
 
-    return integer_or_float(b, small_integers(x), in_integers, in_float)
+    return integer_or_float(b, x.small_codes(), in_integers, in_float)
 
 
 def layer_norm(
@@ -152,7 +145,7 @@ def group_norm(
     b: LayerBuilder, x: Value, groups: int, weight: Weight, bias: Weight, eps: float
 ) -> Value:
     batch, channels, *sizes = x.shape
-    grouped = reshaped(b, x, (batch, groups, channels // groups, *sizes))
+    grouped = x.reshaped(b, (batch, groups, channels // groups, *sizes))
     axes, shape = range(2, len(grouped.shape)), [groups, -1] + [1] * len(sizes)
     return normalize(b, grouped, axes, weight, bias, shape, eps)
 
@@ -181,7 +174,7 @@ def _spread(
 
         return b.result(b.map(body, rows.totals, rows.shifts))
 
-    return integer_or_float(b, small_integers(x), in_integers, in_float)
+    return integer_or_float(b, x.small_codes(), in_integers, in_float)
 
 
 def variance(b: LayerBuilder, x: Value, axes: Axes, correction: float, root: bool = False) -> Value:

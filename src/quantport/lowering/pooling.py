@@ -10,7 +10,7 @@ from quantport.lowering.builder import LayerBuilder
 from quantport.lowering.indexing import gathered, padded_by_one
 from quantport.lowering.qparams import QParams
 from quantport.lowering.spatial import from_nhwc, image_size, to_nhwc
-from quantport.lowering.values import Quantized, Value, integer_or_float, kernel_codes, moved
+from quantport.lowering.values import Quantized, Value, integer_or_float
 
 
 def _fitted(b: LayerBuilder, x: Value, window: ir.Window, dims: int) -> ir.Window:
@@ -26,7 +26,7 @@ def _fitted(b: LayerBuilder, x: Value, window: ir.Window, dims: int) -> ir.Windo
 
 def max_pool(b: LayerBuilder, x: Value, window: ir.Window, dims: int = 2) -> Value:
     pool = ir.Pool("max", _fitted(b, x, window, dims))
-    return moved(b, x, lambda tensor: from_nhwc(b, b.add(pool, to_nhwc(b, tensor, dims))))
+    return x.moved(b, lambda tensor: from_nhwc(b, b.add(pool, to_nhwc(b, tensor, dims))))
 
 
 def average_pool(
@@ -62,7 +62,7 @@ def adaptive_max_pool(b: LayerBuilder, x: Value, dims: int = 2) -> Value:
         least = -np.inf if tensor.dtype == ir.FLOAT32 else ir.limits(tensor.dtype)[0]
         return from_nhwc(b, b.add(ir.Pool("max", bins.window), bins.spread(tensor, least)))
 
-    return moved(b, x, pool)
+    return x.moved(b, pool)
 
 
 class _Bins:
@@ -114,4 +114,4 @@ def _average(
         pool = ir.Pool("sum", window, zero_point, qparams.rescale(codes.qparams.scale * share))
         return from_nhwc(b, b.add(pool, arrange(codes.tensor, zero_point)))
 
-    return integer_or_float(b, kernel_codes(x), in_integers, in_float)
+    return integer_or_float(b, x.summable_codes(), in_integers, in_float)

@@ -10,7 +10,7 @@ from quantport import ir
 from quantport.lowering.builder import LayerBuilder
 from quantport.lowering.cells import CELL_GAIN, SUM_BITS, TABLE_BITS, TANH_BITS, CellKind
 from quantport.lowering.qparams import QParams
-from quantport.lowering.values import Constant, Floats, Quantized, Value, small_integers
+from quantport.lowering.values import Constant, Floats, Quantized, Value
 
 # How far a hidden state may pass its calibrated range: the model does not clip it between steps.
 HEADROOM = 4
@@ -96,7 +96,7 @@ def _input_qparams(x: Value) -> QParams | None:
     """A decoder may run on a constant, which no quantizer rounds."""
     if isinstance(x, Constant):
         return NumberFormat.holding(_bound(x), 16).qparams
-    codes = small_integers(x)
+    codes = x.small_codes()
     return codes.qparams if codes else None
 
 

@@ -11,15 +11,7 @@ from quantport.lowering.builder import LayerBuilder
 from quantport.lowering.indexing import gathered, padded_by_one
 from quantport.lowering.qparams import INTEGER, QParams
 from quantport.lowering.spatial import from_nhwc, to_nhwc
-from quantport.lowering.values import (
-    Deferred,
-    Floats,
-    Quantized,
-    Value,
-    integer_or_float,
-    kernel_codes,
-    moved,
-)
+from quantport.lowering.values import Deferred, Floats, Quantized, Value, integer_or_float
 
 Axes = Sequence[int] | None  # None or an empty list stands for all axes
 
@@ -53,7 +45,7 @@ def total(b: LayerBuilder, x: Value, axes: Axes = None, factor: float = 1) -> Va
             return from_nhwc(b, b.add(pool, to_nhwc(b, codes.tensor, 2)))
         return b.result(b.reduce("sum", axes, codes.qparams.steps, codes.tensor, rescale=rescale))
 
-    if codes := kernel_codes(x):
+    if codes := x.summable_codes():
         require_summable(b, codes, math.prod(x.shape) // math.prod(b.shape))
     return integer_or_float(b, codes, in_integers, in_float)
 
@@ -73,7 +65,7 @@ def cumulative_sum(b: LayerBuilder, x: Value, axis: int) -> Value:
         return pool(ir.Pool("sum", window), x.floats())
 
     def in_integers(qparams: QParams) -> ir.Tensor:
-        if not (codes := kernel_codes(x)):
+        if not (codes := x.summable_codes()):
             return Floats(b, in_float()).quantize(qparams)
         rescale = qparams.rescale(codes.qparams.scale)
         return pool(ir.Pool("sum", window, codes.qparams.zero_point, rescale), codes.tensor)
@@ -109,7 +101,7 @@ def extreme(b: LayerBuilder, x: Value, axes: Axes = None, *, least: bool = False
             return b.result(b.map(_reversed, b.reduce("max", axes, _reversed, tensor)))
         return b.result(b.reduce("max", axes, lambda element: element, tensor))
 
-    return moved(b, x, reduce)
+    return x.moved(b, reduce)
 
 
 def arg_extreme(b: LayerBuilder, x: Value, axis: int | None, *, least: bool = False) -> Value:

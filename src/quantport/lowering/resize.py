@@ -9,7 +9,7 @@ from quantport.lowering.affine import Affine, Term
 from quantport.lowering.builder import LayerBuilder
 from quantport.lowering.indexing import gathered
 from quantport.lowering.qparams import QParams
-from quantport.lowering.values import Floats, Quantized, Value, rounded, small_integers
+from quantport.lowering.values import Floats, Quantized, Value
 
 Taps = list[tuple[np.ndarray, np.ndarray]]  # for each neighbour: where it is, and its weight
 
@@ -17,7 +17,7 @@ Taps = list[tuple[np.ndarray, np.ndarray]]  # for each neighbour: where it is, a
 def resize(b: LayerBuilder, x: Value, matrices: Mapping[int, np.ndarray]) -> Value:
     """For each axis to resize, `matrices` has the weight of every input (row) in every output."""
     axes = {axis: _taps(matrix, len(x.shape) - 1 - axis) for axis, matrix in matrices.items()}
-    codes = small_integers(x)
+    codes = x.small_codes()
     if codes is None:
         reals = x.floats()
         for axis, taps in axes.items():
@@ -41,7 +41,7 @@ def resize(b: LayerBuilder, x: Value, matrices: Mapping[int, np.ndarray]) -> Val
     for axis in earlier:  # 16 bits between the axes, so that rounding twice costs nothing
         gain = np.abs([weights for _, weights in axes[axis]]).sum(axis=0).max()
         largest = codes.qparams.scale * codes.qparams.reach * gain
-        codes = rounded(b, along(codes, axis), QParams.int16(largest))
+        codes = along(codes, axis).rounded(b, QParams.int16(largest))
     return along(codes, last)
 
 

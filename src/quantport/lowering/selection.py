@@ -8,15 +8,7 @@ from quantport.lowering.arithmetic import Operand, add, clamp, multiply
 from quantport.lowering.builder import LayerBuilder
 from quantport.lowering.functions import select
 from quantport.lowering.qparams import BOOLEAN
-from quantport.lowering.values import (
-    Constant,
-    Deferred,
-    Value,
-    as_value,
-    combined,
-    rounded,
-    small_integers,
-)
+from quantport.lowering.values import Constant, Deferred, Value, as_value, combined
 
 
 class Where(Deferred):
@@ -48,7 +40,7 @@ def clamp_by_tensors(b: LayerBuilder, x: Value, low: Value | None, high: Value |
 def prelu(b: LayerBuilder, x: Value, slopes: Constant) -> Value:
     """`slopes` broadcasts against `x`."""
     halves = clamp(b, x, low=0), clamp(b, x, high=0)
-    if codes := small_integers(x):
-        above, below = (rounded(b, half, codes.qparams) for half in halves)
+    if codes := x.small_codes():
+        above, below = (half.rounded(b, codes.qparams) for half in halves)
         return Affine(b, [Term(above), Term(below, slopes.array)])
     return add(b, halves[0], multiply(b, halves[1], slopes))

@@ -14,7 +14,7 @@ from quantport.lowering.functions import LOG_BITS, bits_for, log2, magnitude, re
 from quantport.lowering.masks import unmasked
 from quantport.lowering.qparams import QParams
 from quantport.lowering.reduction import Axes, reduced_axes
-from quantport.lowering.values import Quantized, Value, integer_or_float, small_integers
+from quantport.lowering.values import Quantized, Value, integer_or_float
 
 
 def softmax(b: LayerBuilder, x: Value, axis: int, *, safe: bool = False) -> Value:
@@ -78,7 +78,7 @@ def _with_log_sum(b: LayerBuilder, x: Value, axes: list[int], body: Body) -> Val
 
         return b.result(b.map(in_units, *rows.tensors, logs))
 
-    return integer_or_float(b, small_integers(x) if x.shape else None, in_integers, in_float)
+    return integer_or_float(b, x.small_codes() if x.shape else None, in_integers, in_float)
 
 
 class _ExpSums:

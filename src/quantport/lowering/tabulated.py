@@ -3,7 +3,7 @@
 The reader of a model evaluates the function, so no function needs a lowering of its own.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from quantport.lowering.builder import LayerBuilder
 from quantport.lowering.floats import clamp
 from quantport.lowering.qparams import QParams
 from quantport.lowering.tables import int16_table
-from quantport.lowering.values import Quantized, Value, rounded
+from quantport.lowering.values import Quantized, Value
 
 MASKING = -1e4  # an attention score this low stands for minus infinity
 ENDLESS = 1e35  # the scale of a mask that adds minus infinity itself; others stay under 1e30
@@ -31,14 +31,10 @@ class _ClampedLine(NamedTuple):
     high: float
 
 
-@dataclass(eq=False)
 class Tabulated(Value):
-    b: LayerBuilder
-    source: Quantized
-    values: np.ndarray  # float64: the function of `source.qparams.all_values()`
-
-    def __post_init__(self) -> None:
-        self.shape = self.source.shape
+    def __init__(self, b: LayerBuilder, source: Quantized, values: np.ndarray) -> None:
+        """`values` is the function of `source.qparams.all_values()`, as float64."""
+        self.b, self.source, self.values, self.shape = b, source, values, source.shape
 
     @cached_property
     def line(self) -> _ClampedLine | None:
@@ -72,14 +68,14 @@ class Tabulated(Value):
         levels = np.unique(self.values).tolist()
         if len(levels) == 2 and levels[0] <= MASKING and levels[1] == 0:  # an additive mask
             depth = ENDLESS if np.isinf(levels[0]) else min(-levels[0], 1e30)
-            return rounded(self.b, self, QParams.spanning(-1, 0, depth))
+            return self.rounded(self.b, QParams.spanning(-1, 0, depth))
         if not self.line or self.line.slope <= 0 or self.line.offset:
             return None
         qparams = self._scaled(self.line)
         bounds = [bound / qparams.scale for bound in self.line[2:] if np.isfinite(bound)]
         if not np.allclose(bounds, np.rint(bounds), rtol=FLOAT32_NOISE, atol=0):
             return None
-        return rounded(self.b, self, qparams.clamped(self.line.low, self.line.high))
+        return self.rounded(self.b, qparams.clamped(self.line.low, self.line.high))
 
     def quantize(self, qparams: QParams) -> ir.Tensor:
         if line := self.line:
@@ -112,7 +108,7 @@ class Tabulated(Value):
     def as_int16(self) -> Quantized:
         """For a reader that names no quantization parameters."""
         largest = float(np.abs(self.float32[np.isfinite(self.float32)]).max())
-        return rounded(self.b, self, QParams.int16(largest or 1.0))
+        return self.rounded(self.b, QParams.int16(largest or 1.0))
 
     def _scaled(self, line: _ClampedLine) -> QParams:
         return replace(self.source.qparams, scale=self.source.qparams.scale * line.slope)

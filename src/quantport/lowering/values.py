@@ -7,7 +7,6 @@ how an activation function or a reshape between a layer and its `quantize` costs
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -18,13 +17,14 @@ from quantport import ir
 from quantport.lowering.builder import LayerBuilder
 from quantport.lowering.qparams import QParams
 
+Move = Callable[[ir.Tensor], ir.Tensor]
+
 
 class Value(ABC):
     shape: ir.Shape
 
     @abstractmethod
-    def quantize(self, qparams: QParams) -> ir.Tensor:
-        """The value as codes with these parameters."""
+    def quantize(self, qparams: QParams) -> ir.Tensor: ...
 
     @abstractmethod
     def floats(self) -> ir.Tensor: ...
@@ -37,17 +37,38 @@ class Value(ABC):
         """The value as floats, if the graph computes them anyway."""
         return None
 
+    def small_codes(self) -> "Quantized | None":
+        """As `exact`, but only the int8 or int16 codes that integer kernels take."""
+        codes = self.exact()
+        return codes if codes and codes.qparams.dtype != ir.INT32 else None
 
-@dataclass(eq=False)
+    def summable_codes(self) -> "Quantized | None":
+        """As `small_codes`, in the form that the IR's sums take."""
+        codes = self.small_codes()
+        return codes and codes.for_sums()
+
+    def rounded(self, b: LayerBuilder, qparams: QParams) -> "Quantized":
+        return Quantized(b, self.quantize(qparams), qparams)
+
+    def moved(self, b: LayerBuilder, move: Move, shape: ir.Shape | None = None) -> "Value":
+        """`move` only selects elements, so it may run before quantizing or after.
+
+        `shape` is the shape of what `move` returns, if that differs from the layer's result.
+        """
+        if codes := self.exact():
+            return Quantized(b, move(codes.tensor), codes.qparams)
+        shape = b.shape if shape is None else shape
+        return Deferred(shape, lambda to: move(self.quantize(to)), lambda: move(self.floats()))
+
+    def reshaped(self, b: LayerBuilder, shape: ir.Shape) -> "Value":
+        return self.moved(b, lambda tensor: b.reshape(tensor, shape), shape)
+
+
 class Quantized(Value):
     """Codes that the graph holds. A tensor of integers is one too, with a scale of 1."""
 
-    b: LayerBuilder
-    tensor: ir.Tensor
-    qparams: QParams
-
-    def __post_init__(self) -> None:
-        self.shape = self.tensor.shape
+    def __init__(self, b: LayerBuilder, tensor: ir.Tensor, qparams: QParams) -> None:
+        self.b, self.tensor, self.qparams, self.shape = b, tensor, qparams, tensor.shape
 
     grid = property(lambda self: self.qparams)  # TEMPORARY
 
@@ -66,20 +87,16 @@ class Quantized(Value):
     def floats(self) -> ir.Tensor:
         return self.b.map(self.qparams.to_float, self.tensor)
 
-    def for_kernels(self) -> "Quantized":
+    def for_sums(self) -> "Quantized":
         """The IR's sums take no zero point with int16, so such codes become symmetric."""
         if self.qparams.dtype == ir.INT8 or not self.qparams.zero_point:
             return self
-        return rounded(self.b, self, QParams.int16(self.qparams.scale * self.qparams.reach))
+        return self.rounded(self.b, QParams.int16(self.qparams.scale * self.qparams.reach))
 
 
-@dataclass(eq=False)
 class Floats(Value):
-    b: LayerBuilder
-    tensor: ir.Tensor
-
-    def __post_init__(self) -> None:
-        self.shape = self.tensor.shape
+    def __init__(self, b: LayerBuilder, tensor: ir.Tensor) -> None:
+        self.b, self.tensor, self.shape = b, tensor, tensor.shape
 
     def quantize(self, qparams: QParams) -> ir.Tensor:
         return self.b.map(qparams.from_float, self.tensor)
@@ -142,14 +159,13 @@ class QuantizedArray(NamedTuple):
         return cls(steps, spread(np.asarray(scale, np.float64)))
 
 
-@dataclass(eq=False)
 class Constant(Value):
-    b: LayerBuilder
-    data: np.ndarray
-    quantized: QuantizedArray | None = None  # the integers that `data` was dequantized from
+    """A tensor that is known now. `quantized` has the integers behind it, if there are any."""
 
-    def __post_init__(self) -> None:
-        self.shape = self.data.shape
+    def __init__(
+        self, b: LayerBuilder, data: np.ndarray, quantized: QuantizedArray | None = None
+    ) -> None:
+        self.b, self.data, self.quantized, self.shape = b, data, quantized, data.shape
 
     @property
     def array(self) -> np.ndarray:
@@ -198,22 +214,6 @@ def as_value(b: LayerBuilder, x: Value | float) -> Value:
         return Constant(b, np.array(x, np.float32 if isinstance(x, float) else None))
 
 
-def rounded(b: LayerBuilder, x: Value, qparams: QParams) -> Quantized:
-    return Quantized(b, x.quantize(qparams), qparams)
-
-
-def small_integers(x: Value) -> Quantized | None:
-    """`x` as the int8 or int16 codes that integer kernels take, if it is quantized so."""
-    codes = x.exact()
-    return codes if codes and codes.qparams.dtype != ir.INT32 else None
-
-
-def kernel_codes(x: Value) -> Quantized | None:
-    """As `small_integers`, for the IR's sums."""
-    codes = small_integers(x)
-    return codes and codes.for_kernels()
-
-
 def integer_or_float(
     b: LayerBuilder,
     codes: Quantized | None,
@@ -224,23 +224,6 @@ def integer_or_float(
     if codes is None:
         return Floats(b, in_float())
     return Deferred(b.shape, partial(in_integers, codes), in_float)
-
-
-def moved(
-    b: LayerBuilder, x: Value, move: Callable[[ir.Tensor], ir.Tensor], shape: ir.Shape | None = None
-) -> Value:
-    """`move` only selects elements, so it may run before quantizing or after.
-
-    `shape` is the shape of what `move` returns, if that differs from the layer's result.
-    """
-    if codes := x.exact():
-        return Quantized(b, move(codes.tensor), codes.qparams)
-    shape = b.shape if shape is None else shape
-    return Deferred(shape, lambda qparams: move(x.quantize(qparams)), lambda: move(x.floats()))
-
-
-def reshaped(b: LayerBuilder, x: Value, shape: ir.Shape) -> Value:
-    return moved(b, x, lambda tensor: b.reshape(tensor, shape), shape)
 
 
 def combined(b: LayerBuilder, combine: Callable[..., ir.Tensor], *inputs: Value) -> Deferred:

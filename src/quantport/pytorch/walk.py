@@ -16,20 +16,13 @@ from quantport.errors import QuantportError
 from quantport.lowering.boundary import Boundary
 from quantport.lowering.values import Quantized, Value
 from quantport.pytorch.capture import Program
-from quantport.pytorch.compat import decomposed, pytree
+from quantport.pytorch.compat import decomposed
+from quantport.pytorch.decomposition import decompose
 from quantport.pytorch.limits import check_tensor
 from quantport.pytorch.nodes import arguments, written_state
-from quantport.pytorch.rules import REARRANGING, RULES
+from quantport.pytorch.rules import REARRANGING, RULES, pointwise
 from quantport.pytorch.rules.builder import NodeBuilder, numpy_dtype
 from quantport.pytorch.rules.constants import TensorConstant, fold, is_constant
-from quantport.pytorch.rules.pointwise import (
-    INTEGERS,
-    WIDE_INTEGERS,
-    integer_arithmetic,
-    is_pointwise,
-    tabulate,
-)
-from quantport.pytorch.speed import quick_tracing
 
 _FRAMES_PER_NODE = 10
 
@@ -43,7 +36,7 @@ class Lowered:
 
 
 def lower(program: Program) -> Lowered:
-    exported = _decompose(program.exported)
+    exported = decompose(program.exported, _live_calls(program.exported.graph))
     # A deferred value asks earlier values for their tensors, as far back as the last quantize.
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(limit + _FRAMES_PER_NODE * len(exported.graph.nodes))
@@ -112,13 +105,11 @@ def _lower_call(b: NodeBuilder, values: dict[fx.Node, Any]) -> Any:
     _check_shapes(b)
     if is_constant(b.node, values):
         return fold(b, values, REARRANGING)
-    # A table takes a whole chain on narrow integers, so only wide ones try arithmetic first.
-    value = integer_arithmetic(b, values, WIDE_INTEGERS) or tabulate(b, values)
-    if value := value or integer_arithmetic(b, values, INTEGERS):
+    if value := pointwise.without_rule(b, values):
         return value
     if b.node.target in RULES:
         return RULES[b.node.target](b, *fx.map_arg(arguments(b.node), values.__getitem__))
-    if is_pointwise(b.node.target):
+    if pointwise.is_pointwise(b.node.target):
         raise b.refusal(
             "this operator is supported only as a function of one quantized tensor",
             "Quantize its input, as quantport.quantize does, or replace it",
@@ -150,7 +141,8 @@ def _require_elements(b: NodeBuilder) -> None:
 
 
 def _check_shapes(b: NodeBuilder) -> None:
-    for result in pytree.tree_leaves(b.node.meta.get("val")):
+    results: Any = b.node.meta.get("val")
+    for result in results if isinstance(results, tuple | list) else [results]:
         sizes = result.shape if isinstance(result, torch.Tensor) else [result]
         if any(isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) for size in sizes):
             raise b.refusal(
@@ -173,35 +165,3 @@ def _live_calls(graph: fx.Graph) -> list[fx.Node]:
             "Compile each branch as a model of its own."
         )
     return [node for node in graph.nodes if node in live and node.op == "call_function"]
-
-
-def _decompose(exported: ExportedProgram) -> ExportedProgram:
-    """Has PyTorch rewrite the operators that lack a rule into simpler ones, which may have one."""
-    calls = _live_calls(exported.graph)
-    joining = {node.target for node in calls if len(node.all_input_nodes) > 1}
-
-    def lacks_rule(target: Any) -> bool:
-        is_aten = getattr(target, "namespace", None) == "aten"
-        is_table = is_pointwise(target) and target not in joining
-        return is_aten and target not in RULES and not is_table
-
-    if not any(lacks_rule(node.target) for node in calls):
-        return exported
-    table = torch.export.default_decompositions().materialize()
-    table[torch.ops.aten.rrelu_with_noise_functional.default] = _settled_rrelu
-    with quick_tracing():
-        return exported.run_decompositions({op: f for op, f in table.items() if lacks_rule(op)})
-
-
-def _settled_rrelu(
-    x: torch.Tensor,
-    noise: torch.Tensor,
-    lower: float = 1 / 8,
-    upper: float = 1 / 3,
-    training: bool = False,
-    generator: Any = None,
-) -> Any:
-    """Outside training, a randomized leaky ReLU has the mean of its slopes."""
-    if training:
-        return NotImplemented
-    return torch.nn.functional.leaky_relu(x, (lower + upper) / 2), noise.clone()

@@ -38,8 +38,7 @@ def tensor_of(x: Constant) -> Tensor:
 
 
 def is_constant(node: fx.Node, values: dict[fx.Node, Any]) -> bool:
-    results = (values[operand] for operand in node.all_input_nodes)
-    inputs = (x for each in results for x in (each if isinstance(each, tuple | list) else [each]))
+    inputs = (values[operand] for operand in node.all_input_nodes)
     is_known = all(isinstance(x, Constant) or not isinstance(x, Value) for x in inputs)
     return is_known and not is_random(node)
 
@@ -48,10 +47,8 @@ def fold(b: NodeBuilder, values: dict[fx.Node, Any], rearranging: Container[Any]
     """The call's results. A quantized constant keeps its integers through `rearranging` calls."""
     target: Any = b.node.target
 
-    def given(arguments: Any, part: Callable[[Any], Tensor]) -> Any:
-        return fx.map_arg(
-            arguments, lambda node: pytree.tree_map_only(Constant, part, values[node])
-        )
+    def given(nodes: Any, part: Callable[[Any], Tensor]) -> Any:
+        return fx.map_arg(nodes, lambda n: part(x) if isinstance(x := values[n], Constant) else x)
 
     def call(part: Callable[[Any], Tensor]) -> Any:
         args, kwargs = given((b.node.args, b.node.kwargs), part)

@@ -8,7 +8,7 @@ import torch
 
 from quantport.lowering import indexing, movement
 from quantport.lowering.selection import Where
-from quantport.lowering.values import Constant, Value, moved, reshaped
+from quantport.lowering.values import Constant, Value
 from quantport.pytorch.compat import pytree
 from quantport.pytorch.nodes import arguments
 from quantport.pytorch.rules.builder import NodeBuilder, Rules, aten
@@ -25,9 +25,7 @@ def _fixed_pattern(b: NodeBuilder, x: Value, *options: Any) -> Value:
     # That holds 24 bits, hence two parts.
     parts = np.divmod(indexing.positions(x.shape), 2**24)
     high, low = (b.call(torch.tensor(part).float(), *plain).long().numpy() for part in parts)
-    return moved(
-        b, x, lambda tensor: indexing.rearranged(b, tensor, np.asarray(high * 2**24 + low))
-    )
+    return x.moved(b, lambda tensor: indexing.rearranged(b, tensor, np.asarray(high * 2**24 + low)))
 
 
 def _split(b: NodeBuilder, x: Value, _: Any, axis: int) -> list[Value]:
@@ -36,11 +34,11 @@ def _split(b: NodeBuilder, x: Value, _: Any, axis: int) -> list[Value]:
 
 def _select_scatter(b: NodeBuilder, x: Value, part: Value, axis: int, index: int) -> Value:
     shape = tuple(1 if i == axis % len(x.shape) else size for i, size in enumerate(x.shape))
-    return movement.slice_scatter(b, x, reshaped(b, part, shape), axis, index, index + 1 or None)
+    return movement.slice_scatter(b, x, part.reshaped(b, shape), axis, index, index + 1 or None)
 
 
 def _copy(b: NodeBuilder, _: Value, x: Value, *options: Any) -> Value:
-    return moved(b, b.cast(x, -1), lambda tensor: indexing.broadcast(b, tensor, b.shape))
+    return b.cast(x, -1).moved(b, lambda tensor: indexing.broadcast(b, tensor, b.shape))
 
 
 def _pad(b: NodeBuilder, x: Value, amounts: Sequence[int], mode: str, value: float | None) -> Value:
@@ -74,7 +72,7 @@ def _index_put(
     index_type = arguments(b.node)[1][axis].meta["val"].dtype
     if index_type == torch.bool and not (others or accumulate or new.shape):
         shape = chosen.shape + (1,) * (len(x.shape) - axis - len(chosen.shape))
-        return Where(b, reshaped(b, chosen, shape), new, x)
+        return Where(b, chosen.reshaped(b, shape), new, x)
     if others or accumulate or index_type not in (torch.int32, torch.int64):
         raise b.refusal(
             "it writes several values through a mask, along several axes or by adding",
@@ -92,7 +90,7 @@ REARRANGING: Rules = {
     (aten.alias.default, aten.clone.default): lambda b, x, *_: x,
     (aten.detach.default, aten.lift_fresh_copy.default): lambda b, x: x,
     (aten.view.default, aten._unsafe_view.default, aten.squeeze, aten.unsqueeze.default): (
-        lambda b, x, *_: reshaped(b, x, b.shape)
+        lambda b, x, *_: x.reshaped(b, b.shape)
     ),
     aten.permute.default: movement.permute,
     (aten.transpose.int, aten.t.default): movement.swap_axes,

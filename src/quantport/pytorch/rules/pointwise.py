@@ -11,22 +11,16 @@ from quantport.lowering import floats, integers, selection
 from quantport.lowering.activations import COMPARISONS, FUNCTIONS, in_float
 from quantport.lowering.arithmetic import add, clamp, divide, lerp, multiply
 from quantport.lowering.tabulated import Tabulated
-from quantport.lowering.values import Constant, Quantized, Value, small_integers
+from quantport.lowering.values import Constant, Quantized, Value
 from quantport.pytorch.nodes import operator_name
 from quantport.pytorch.rules.builder import NodeBuilder, Rules, aten, numpy_dtype
 from quantport.pytorch.rules.constants import tensor_of
 
 # Pointwise, although PyTorch does not tag them so.
-_UNTAGGED = {
-    aten._to_copy,
-    aten.floor_divide,
-    aten.hardswish,
-    aten.log_sigmoid,
-    aten.prelu,
-    aten.where,
-}
-WIDE_INTEGERS = (torch.int32, torch.int64)
-INTEGERS = (*WIDE_INTEGERS, torch.int16, torch.int8, torch.uint8, torch.bool)
+_UNTAGGED_NAMES = ("_to_copy", "floor_divide", "hardswish", "log_sigmoid", "prelu", "where")
+_UNTAGGED = {getattr(aten, name) for name in _UNTAGGED_NAMES}
+_WIDE = (torch.int32, torch.int64)
+_INTEGERS = (*_WIDE, torch.int16, torch.int8, torch.uint8, torch.bool)
 _DIVISIONS = ("floor_divide", "remainder")  # in the order of `divmod`
 
 
@@ -45,7 +39,12 @@ def is_pointwise(target: Any) -> bool:
     return torch.Tag.pointwise in tags or getattr(target, "overloadpacket", None) in _UNTAGGED
 
 
-def tabulate(b: NodeBuilder, values: dict[fx.Node, Any]) -> Tabulated | None:
+def without_rule(b: NodeBuilder, values: dict[fx.Node, Any]) -> Value | None:
+    """A table takes a whole chain on narrow integers, so only wide ones try arithmetic first."""
+    return _in_int32(b, values, _WIDE) or _tabulated(b, values) or _in_int32(b, values, _INTEGERS)
+
+
+def _tabulated(b: NodeBuilder, values: dict[fx.Node, Any]) -> Tabulated | None:
     """Runs the call on every code, if it is pointwise in one quantized tensor and some scalars."""
     target: Any = b.node.target
     if not is_pointwise(target):
@@ -59,7 +58,7 @@ def tabulate(b: NodeBuilder, values: dict[fx.Node, Any]) -> Tabulated | None:
         elif isinstance(value, _Chain):
             sources.append(value.source)
             points[node] = value.tensor
-        elif not isinstance(value, Constant) and (codes := small_integers(value)):
+        elif not isinstance(value, Constant) and (codes := value.small_codes()):
             sources.append(codes)
             points[node] = torch.from_numpy(codes.qparams.all_values()).to(node.meta["val"].dtype)
         else:
@@ -71,9 +70,7 @@ def tabulate(b: NodeBuilder, values: dict[fx.Node, Any]) -> Tabulated | None:
     return _Chain(b, sources[0], target(*args, **kwargs))
 
 
-def integer_arithmetic(
-    b: NodeBuilder, values: dict[fx.Node, Any], types: Container[torch.dtype]
-) -> Value | None:
+def _in_int32(b: NodeBuilder, values: dict[fx.Node, Any], types: Container[Any]) -> Value | None:
     """Lowers the call to int32, if it is arithmetic on integers of these types alone."""
     dtypes = {_dtype(argument) for argument in b.node.args}
     is_aten = getattr(b.node.target, "namespace", None) == "aten"

@@ -6,7 +6,7 @@ from typing import Any
 from quantport.lowering.cells import CellKind
 from quantport.lowering.recurrent import recurrent
 from quantport.lowering.recurrent_formats import CellWeights
-from quantport.lowering.values import Constant, Value, reshaped
+from quantport.lowering.values import Constant, Value
 from quantport.pytorch.compat import decomposed
 from quantport.pytorch.nodes import arguments
 from quantport.pytorch.recurrence import CELLS, GRU, LAYERS, LSTM, RELU, TANH, Call
@@ -33,9 +33,9 @@ def _layers(b: NodeBuilder, operator: Any, call: Call[Any]) -> list[Value]:
 
 def _cell(b: NodeBuilder, *options: Any) -> Value | list[Value]:
     call: Call[Value] = Call.of_cell(*options)
-    x, *states = (reshaped(b, each, (1, *each.shape)) for each in (call.input, *call.states))
+    x, *states = (each.reshaped(b, (1, *each.shape)) for each in (call.input, *call.states))
     _, *ends = _layers(b, CELLS[b.node.target], call._replace(input=x).with_states(states))
-    results = [reshaped(b, end, end.shape[1:]) for end in ends]
+    results = [end.reshaped(b, end.shape[1:]) for end in ends]
     return results if len(results) > 1 else results[0]
 
 
