@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 
 
 class Lambda(nn.Module):
@@ -45,3 +46,20 @@ def snr(expected, actual):
 def _name(node):
     is_call = node.op == "call_function"
     return getattr(node.target, "overloadpacket", node.target).__name__ if is_call else ""
+
+
+def describe(program):
+    """All of an exported program that a target reads, in a form that compares well."""
+    lines = [*map(repr, program.graph_signature.input_specs + program.graph_signature.output_specs)]
+    for node in program.graph.nodes:
+        values = [] if node.op == "output" else pytree.tree_leaves(node.meta["val"])
+        layouts = [(x.dtype, x.shape, x.stride()) for x in values if isinstance(x, torch.Tensor)]
+        modules = [each for each in node.meta.get("nn_module_stack", {}).values() if each[0]]
+        lines.append(f"{node} = {node.target}{node.args} {node.kwargs} {layouts} {modules}")
+    tensors = {name: x.tolist() for name, x in {**program.state_dict, **program.constants}.items()}
+    return (
+        lines,
+        tensors,
+        program.call_spec,
+        program.module_call_graph[0].signature.forward_arg_names,
+    )

@@ -53,10 +53,12 @@ def blaming_versions(*libraries: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        message = str(error) if isinstance(error, QuantportError) else repr(error)
+        is_ours = isinstance(error, QuantportError)
+        message = str(error) if is_ours else f"{type(error).__name__}: {error}"
         remarks = [_version_remark(library) for library in libraries if _is_unsupported(library)]
         if new := [remark for remark in remarks if remark not in message]:
-            raise QuantportError(" ".join([*new, f"The failure was: {message}"])) from error
+            advice = f"Install a supported release first. The failure was: {message}"
+            raise QuantportError(" ".join([*new, advice])) from error
         raise
 
 
@@ -68,9 +70,13 @@ def _is_unsupported(library: str) -> bool:
 
 def _version_remark(library: str) -> str:
     wanted = "{}>={},<{}".format(library, *SUPPORTED[library])
-    return (
-        f"{library} {installed_version(library)} is installed, and quantport supports {wanted}: "
-        f'pip install --force-reinstall "{wanted}".'
+    return f"{library} {installed_version(library)} is installed, and quantport supports {wanted}."
+
+
+def upstream_change(library: str, missing: object) -> QuantportError:
+    return QuantportError(
+        f"{library} lacks something that quantport needs ({missing}). {_version_remark(library)} "
+        "Install a release in that range."
     )
 
 
@@ -79,9 +85,7 @@ def _private(library: str) -> Iterator[None]:
     try:
         yield
     except (ImportError, AttributeError, TypeError) as error:  # the last is a lost keyword
-        raise QuantportError(
-            f"{library} lacks something that quantport needs ({error}). {_version_remark(library)}"
-        ) from error
+        raise upstream_change(library, error) from error
 
 
 with _private("torch"):
@@ -157,6 +161,14 @@ def serialize_pte(program: Any, state: Any = None, **options: Any) -> bytes:
 
 # The rest serves speed alone, and is used only on the releases in `speed.TESTED`.
 
+# The names that speed.py wraps, each with the module that looks it up.
+METADATA_COPIER = ("torch.export.exported_program", "_populate_param_buffer_metadata_to_new_gm")
+OPERATOR_LISTER = ("torch._export.utils", "_materialize_cpp_cia_ops")
+CALL_NAME_TEST = ("torch.export.unflatten", "_is_call_name")
+ONNX_LIBRARY = ("torch.onnx._internal.exporter._registration", "onnxscript_apis")
+OBSERVER_NAMER = ("torch.ao.quantization.fx.prepare", "get_new_attr_name_with_prefix")
+SCALE_NAMER = ("torchao.quantization.pt2e.utils", "get_new_attr_name_with_prefix")
+
 
 def export_fake_mode() -> Any:
     """A mode for fake tensors, set up as `torch.export` sets up its own."""
@@ -202,8 +214,3 @@ def python_kernels(operator: Any) -> list[tuple[dict[Any, Any], Any]]:
 
 def forget_dispatch(operator: Any) -> None:
     operator._dispatch_cache.clear()
-
-
-def metadata_copier() -> tuple[dict[str, Any], str]:
-    """The table and key of the function that gives a retraced graph its weights' metadata."""
-    return vars(torch.export.exported_program), "_populate_param_buffer_metadata_to_new_gm"

@@ -38,7 +38,7 @@ def check_program(program: ExportedProgram) -> None:
 
 
 def check_results(graph: fx.Graph) -> None:
-    """A size that is free counts as 1."""
+    """Checks the size of each tensor that the graph computes. A dynamic axis counts as 1."""
     for node in graph.nodes:
         if isinstance(value := node.meta.get("val"), Tensor):
             check_tensor(layer_name(node), [size for size in value.shape if isinstance(size, int)])
@@ -52,7 +52,7 @@ def check_as_it_runs(model: nn.Module) -> nn.Module:
             check_tensor(layer, result.shape)
 
     for name, module in model.named_modules():
-        if not isinstance(module, jit.ScriptModule):  # which takes no hooks
+        if not isinstance(module, jit.ScriptModule):  # a script module takes no hooks
             module.register_forward_hook(partial(check, name or type(model).__name__))
     return model
 

@@ -1,4 +1,4 @@
-"""What the quantizer knows of ATen operators. Any other has its inputs and outputs quantized."""
+"""ATen operators in families, by name. Any other has its inputs and outputs quantized."""
 
 from torch.fx import Node
 
@@ -46,12 +46,14 @@ PADDING = _names(
     "pad constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d"
 )
 JOINING = _names("cat concat concatenate stack hstack vstack slice_scatter select_scatter")
-COPYING = JOINING | _names("embedding index index_select gather copy_")  # from constants too
-# These read no values of any operand, and those none but the first operand's.
+# These copy values into their result, also from a constant, which then has to be quantized too.
+COPYING = JOINING | _names("embedding index index_select gather copy_")
+# These read only the shapes and types of their operands.
 SHAPE_ONLY = _names(
     "sym_size sym_numel empty_like full_like ones_like zeros_like new_empty new_full new_ones"
     " new_zeros"
 )
+# These read the values of the first operand alone.
 FIRST_ONLY = _names("expand_as reshape_as view_as type_as")
 
 
@@ -63,7 +65,7 @@ _WEIGHTED = {
 
 
 def channel_axis(node: Node) -> int | None:
-    """Of the weight of a convolution or a linear layer; None for any other node."""
+    """The axis of output channels in a convolution's or linear layer's weight; otherwise None."""
     axis = _WEIGHTED.get(operator_name(node))
     if axis is None or argument(node, "weight").meta["val"].ndim < 2:
         return None

@@ -1,4 +1,4 @@
-"""Hides PyTorch's remarks about itself, which our users cannot act on."""
+"""Keeps from our users what PyTorch says about itself, which they cannot act on."""
 
 import logging
 import warnings
@@ -15,3 +15,8 @@ def quiet_libraries() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+
+
+def first_line(error: BaseException) -> str:
+    """PyTorch's errors go on with graphs and stack traces."""
+    return str(error).strip().partition("\n")[0]

@@ -6,9 +6,9 @@ releases that it was tested with. On any other, the same work is done more slowl
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial, wraps
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache, partial, wraps
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
@@ -21,12 +21,6 @@ from quantport.pytorch.recurrence import LAYERS, Call
 
 TESTED = {"torch": ("2.13.0", "2.14.1"), "torchao": ("0.18.0",)}
 
-# The modules that look up `get_new_attr_name_with_prefix` while PT2E runs.
-_NAMING_MODULES = {
-    "torch": "torch.ao.quantization.fx.prepare",
-    "torchao": "torchao.quantization.pt2e.utils",
-}
-
 
 def is_tested(library: str) -> bool:
     return compat.installed_version(library) in TESTED[library]
@@ -38,7 +32,10 @@ def quick_tracing() -> Iterator[None]:
     with warnings.catch_warnings(action="ignore"), ExitStack() as patches:
         if is_tested("torch"):
             patches.enter_context(_recurrence_by_shape())
-            patches.enter_context(_wrapped([compat.metadata_copier()], _reading_signature_once))
+            patches.enter_context(_patched(compat.METADATA_COPIER, _reading_signature_once))
+            patches.enter_context(_patched(compat.CALL_NAME_TEST, _testing_prefix_first))
+            # Each `run_decompositions` would list the dispatcher's operators for each namespace.
+            patches.enter_context(_patched(compat.OPERATOR_LISTER, cache))
         yield
 
 
@@ -55,25 +52,41 @@ def quick_naming() -> Iterator[None]:
     def namer(prefix: str) -> Callable[[nn.Module], str]:
         return partial(next_free, prefix.replace(".", "_"))
 
-    modules = [module for library, module in _NAMING_MODULES.items() if is_tested(library)]
-    places = [(vars(import_module(name)), "get_new_attr_name_with_prefix") for name in modules]
-    with _wrapped(places, lambda _: namer):
+    with ExitStack() as patches:
+        for library, place in ("torch", compat.OBSERVER_NAMER), ("torchao", compat.SCALE_NAMER):
+            if is_tested(library):
+                patches.enter_context(_patched(place, lambda _: namer))
         yield
+
+
+def quick_onnx_export() -> AbstractContextManager[None]:
+    """Speeds up `torch.onnx.export`, which parses all of ONNX Script's functions for each call."""
+    return _patched(compat.ONNX_LIBRARY, _parsing_once) if is_tested("torch") else nullcontext()
+
+
+@cache
+def _parsing_once(library: Any) -> Any:
+    return SimpleNamespace(get_torchlib_ops=cache(library.get_torchlib_ops))
+
+
+def _patched(place: tuple[str, str], wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    module, name = place
+    return _wrapped(vars(import_module(module)), name, wrap)
 
 
 @contextmanager
-def _wrapped(
-    places: Iterable[tuple[dict[Any, Any], Any]], wrap: Callable[[Any], Any]
-) -> Iterator[None]:
-    """Wraps the function under each key of each table, and puts the originals back."""
-    originals = [(table, key, table[key]) for table, key in places]
+def _wrapped(table: dict[Any, Any], key: Any, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    original = table[key]
+    table[key] = wrap(original)
     try:
-        for table, key, function in originals:
-            table[key] = wrap(function)
         yield
     finally:
-        for table, key, function in originals:
-            table[key] = function
+        table[key] = original
+
+
+def _testing_prefix_first(matches: Callable[[str, str], bool]) -> Callable[[str, str], bool]:
+    """`ExportedProgram.module` runs a regular expression for each pair of sibling layers."""
+    return lambda name, base: name.startswith(base) and matches(name, base)
 
 
 def _reading_signature_once(populate: Callable[..., None]) -> Callable[..., None]:
@@ -96,7 +109,8 @@ def _recurrence_by_shape() -> Iterator[None]:
         for layer in LAYERS:
             compat.forget_dispatch(layer)
             stack.callback(compat.forget_dispatch, layer)
-            stack.enter_context(_wrapped(compat.python_kernels(layer), _skipping_steps))
+            for table, key in compat.python_kernels(layer):
+                stack.enter_context(_wrapped(table, key, _skipping_steps))
         yield
 
 

@@ -84,3 +84,15 @@ def test_run_time_scales_and_dynamic_axes_are_refused():
         qp.compile(
             source, samples[0], target="cadence", dynamic_shapes=({0: torch.export.Dim("n")},)
         )
+
+
+@pytest.mark.parametrize("name", ["FuseQuantDequantToRequantizePass", "RemoveBranchedQuantDequant"])
+def test_a_pass_that_must_not_run_cannot_slip_in_under_a_new_name(name, monkeypatch):
+    case = pattern("matmul")
+    from executorch.backends.cadence.aot import compiler, passes
+
+    pipeline = passes.get_passes(compiler.CompileMode.DEFAULT)
+    renamed = [type("New", (step,), {}) if step.__name__ == name else step for step in pipeline]
+    monkeypatch.setattr(passes, "get_passes", lambda mode: renamed)
+    with pytest.raises(qp.QuantportError, match=rf"^executorch lacks .*{name}.* executorch>="):
+        qp.compile(case.unfused, case.samples[0], target="cadence")

@@ -8,10 +8,13 @@ import torch
 
 from support.cadence import pattern
 
+# Importing these libraries makes millions of objects, and collecting them is a waste of time.
+PRELUDE = "import gc; gc.disable(); import sys, torch, quantport as qp"
+
 
 def run(script, *arguments):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-c", f"import sys, torch, quantport as qp\n{script}", *arguments]
+    command = [sys.executable, "-c", f"{PRELUDE}\n{script}", *arguments]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result
@@ -32,9 +35,22 @@ qp.register_ops()
 {RELU}""")
 
 
-def test_upstream_may_come_after_and_a_stock_export_then_works():
-    run(f"""
+def test_a_clash_names_both_owners_and_upstream_may_come_after_it_is_put_right(tmp_path):
+    (tmp_path / "rival.py").write_text("""
+import torch
+library = torch.library.Library("quantized_decomposed", "FRAGMENT")
+library.define("quantize_per_tensor.out(Tensor x, *, Tensor(a!) out) -> Tensor(a!)")
+""")
+    script = f"""
+sys.path.append(sys.argv[1])
+import rival
+try:
+    qp.register_ops()
+except qp.QuantportError as error:
+    print(error)
+rival.library._destroy()
 qp.register_ops()
+
 import executorch.kernels.quantized
 import executorch.backends.cadence.aot.compiler
 from executorch import exir, runtime
@@ -44,33 +60,6 @@ model = qp.quantize(torch.nn.Linear(8, 4), [x])
 pte = exir.to_edge(torch.export.export(model, (x,))).to_executorch().buffer
 program = runtime.Runtime.get().load_program(pte)
 torch.testing.assert_close(program.load_method("forward").execute([x])[0], model(x))
-""")
-
-
-def test_executorch_may_be_absent_and_nothing_is_printed():
-    result = run("""
-sys.modules["executorch"] = None
-qp.register_ops()
-assert torch.ops.torchao.quantize_affine and torch.ops.quantized_decomposed.quantize_per_token
-""")
-    assert result.stderr == ""
-
-
-def test_a_clash_names_both_owners_and_can_be_put_right(tmp_path):
-    (tmp_path / "rival.py").write_text("""
-import torch
-library = torch.library.Library("quantized_decomposed", "FRAGMENT")
-library.define("quantize_per_tensor.out(Tensor x, *, Tensor(a!) out) -> Tensor(a!)")
-""")
-    script = """
-sys.path.append(sys.argv[1])
-import rival
-try:
-    qp.register_ops()
-except qp.QuantportError as error:
-    print(error)
-rival.library._destroy()
-qp.register_ops()
 """
     message = run(script, str(tmp_path)).stdout
     assert all(
@@ -78,7 +67,8 @@ qp.register_ops()
     )
 
 
-def test_saved_programs_compile_in_a_process_that_has_imported_nothing(tmp_path):
+def test_saved_programs_load_their_own_operators_and_nothing_is_printed(tmp_path):
+    """ExecuTorch is absent until the program with Cadence's operators needs it."""
     from torchao import quantization as ao
 
     fused, model, x = pattern("keyword"), torch.nn.Linear(8, 4), torch.randn(2, 8)
@@ -91,8 +81,15 @@ def test_saved_programs_compile_in_a_process_that_has_imported_nothing(tmp_path)
         torch.export.save(program, tmp_path / f"{name}.pt2")
         torch.save((sample, program.module()(sample)), tmp_path / f"{name}.pt")
     script = """
-for path in sys.argv[1:]:
+def check(path):
     x, y = torch.load(path + ".pt")
     assert (qp.compile(path + ".pt2", target="reference")(x) - y).norm() < 0.02 * y.norm()
+
+sys.modules["executorch"] = None
+check(sys.argv[1])
+qp.register_ops()
+assert torch.ops.torchao.quantize_affine and torch.ops.quantized_decomposed.quantize_per_token
+del sys.modules["executorch"]
+check(sys.argv[2])
 """
-    run(script, *(str(tmp_path / name) for name in cases))
+    assert run(script, *(str(tmp_path / name) for name in cases)).stderr == ""

@@ -14,12 +14,14 @@ from torch.export import ExportedProgram
 from torch.export.pt2_archive import PT2ArchiveReader, constants
 
 from quantport.errors import QuantportError
-from quantport.pytorch.compat import load_pt2
+from quantport.pytorch.compat import blaming_versions, load_pt2
 from quantport.pytorch.limits import check_program
 from quantport.pytorch.ops import load_operators
 from quantport.pytorch.ops.upstream import load_torchao
+from quantport.pytorch.quiet import first_line
 
 
+@blaming_versions("torch")
 def load(path: str | os.PathLike[str]) -> ExportedProgram:
     try:
         contents = Path(path).read_bytes()
@@ -42,7 +44,7 @@ def load(path: str | os.PathLike[str]) -> ExportedProgram:
             "trust it, open it with torch.export.load and pass the program to quantport.compile."
         ) from None
     except Exception as error:  # a damaged archive fails in any of PyTorch's readers
-        cause = str(error.__cause__ or error).strip().partition("\n")[0].partition(". ")[0]
+        cause = first_line(error.__cause__ or error).partition(". ")[0]
         raise QuantportError(
             f"{path} is not a readable .pt2 file ({cause}). Write it with "
             "torch.export.save(torch.export.export(model, inputs), path)."

@@ -33,7 +33,7 @@ _VIEW_NAMES = (
     "reshape_as select slice split split_with_sizes squeeze swapaxes t transpose unbind unflatten "
     "unfold unsqueeze view view_as"
 )
-_VIEWS = {getattr(aten, name) for name in _VIEW_NAMES.split()}
+_VIEWS = {f"aten.{name}" for name in _VIEW_NAMES.split()}
 _KEPT_METADATA = ("nn_module_stack", "stack_trace", "torch_fn", "source_fn_stack", "custom")
 
 
@@ -136,7 +136,7 @@ class _CallRecorder(fx.Interpreter, compat.TorchDispatchMode):
         if func in _QUERIES:
             return func(*args, **kwargs)
         _require(isinstance(self._origin.target, compat.OpOverload))  # and not Python code
-        if func.overloadpacket not in _VIEWS:
+        if str(func.overloadpacket) not in _VIEWS:
             _require(_is_pure(func))
         elif compat.has_kernel(func.name(), "CompositeImplicitAutograd"):
             with self:

@@ -15,11 +15,11 @@ from quantport.errors import QuantportError
 from quantport.pytorch.capture.archive import load
 from quantport.pytorch.capture.dialects import in_canonical_operators, is_canonical
 from quantport.pytorch.capture.direct import export_directly
-from quantport.pytorch.compat import pytree
+from quantport.pytorch.compat import blaming_versions, pytree
 from quantport.pytorch.limits import check_model, check_program
 from quantport.pytorch.nodes import written_state
 from quantport.pytorch.ops import NAMESPACES, register_kernels
-from quantport.pytorch.quiet import quiet_libraries
+from quantport.pytorch.quiet import first_line, quiet_libraries
 from quantport.pytorch.samples import as_tensor
 from quantport.pytorch.speed import quick_tracing
 
@@ -71,6 +71,8 @@ def is_quantized(program: ExportedProgram) -> bool:
     return not namespaces.isdisjoint(NAMESPACES) or "torchao" in libraries
 
 
+@blaming_versions("torch")
+@quick_tracing()
 def capture(source: Source, example_inputs: Any = None, dynamic_shapes: Any = None) -> Program:
     module, args, kwargs = _open(source, example_inputs)
     check_model(module)
@@ -84,7 +86,7 @@ def capture(source: Source, example_inputs: Any = None, dynamic_shapes: Any = No
         )
     args, kwargs = pytree.tree_map(lambda x: x.detach().contiguous().clone(), (args, kwargs))
     register_kernels()
-    with quick_tracing(), quiet_libraries():  # a failed trace logs its traceback
+    with quiet_libraries():  # a failed trace logs its traceback
         try:
             original, exported = _export(module, args, kwargs, dynamic_shapes)
             if not is_canonical(exported):
@@ -95,7 +97,7 @@ def capture(source: Source, example_inputs: Any = None, dynamic_shapes: Any = No
             raise
         except Exception as error:  # tracing runs the user's code, which may raise anything
             shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in examples)
-            cause = str(error).strip().partition("\n")[0].removesuffix(".")
+            cause = first_line(error).removesuffix(".")
             raise QuantportError(
                 f"torch.export cannot trace the model on inputs {shapes}: {cause}. Check that the "
                 "example inputs are what the model takes, and that it has no data-dependent branch."
@@ -119,14 +121,14 @@ def _export(
 
 
 def _example(value: Any) -> Any:
-    """Arrays and float64 are taken here as they are in calibration data."""
+    """Accepts NumPy arrays and float64, as calibration does."""
     if isinstance(value, np.ndarray):
         return as_tensor(value, "an example input")
     return value.float() if isinstance(value, Tensor) and value.dtype == torch.float64 else value
 
 
 def _detach_state(original: ExportedProgram, exported: ExportedProgram) -> None:
-    """An export shares its buffers with the user's model, which they may go on running."""
+    """Copies the state, since an export shares it with a model that the user may go on running."""
     for name in written_state(exported).values():
         for program in (original, exported):
             for stored in (program.state_dict, program.constants):

@@ -1,4 +1,4 @@
-"""The canonical operators, and how any quantization is said in them."""
+"""The canonical operators, and functions that express any quantization with them."""
 
 import math
 import re
@@ -25,12 +25,12 @@ Bounds = Sequence[Any]  # quant_min and quant_max
 
 
 def is_known(x: Any) -> bool:
-    """Whether the values can be read now. Those of a tensor that is being traced cannot."""
+    """Whether the values of `x` can be read. A tensor that is being traced has none."""
     return not isinstance(x, Tensor) or type(x) in (Tensor, nn.Parameter)
 
 
 def cast(x: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """Leaves no call in a traced graph where there is nothing to do."""
+    """`x.to(dtype)`, but with no node in a traced graph if the type is right already."""
     return x if dtype in (None, x.dtype) else x.to(dtype)
 
 

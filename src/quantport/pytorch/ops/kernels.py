@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantport.pytorch.compat import has_kernel, pytree
+from quantport.pytorch.compat import blaming_versions, has_kernel, pytree
 from quantport.pytorch.nodes import in_schema_order, schema_arguments
 from quantport.pytorch.ops import upstream
 from quantport.pytorch.ops.registry import NAMESPACES, find_operator
@@ -17,6 +17,7 @@ _PORTABLE = ("CompositeExplicitAutograd", "CompositeImplicitAutograd")
 _registered: set[str] = set()
 
 
+@blaming_versions("torch", "torchao", "executorch")
 def register_ops() -> None:
     """Gives every quantized operator its CPU kernel and its out variant.
 
@@ -42,7 +43,7 @@ def load_operators(names: Iterable[str]) -> None:
 
 
 def register_kernels() -> None:
-    """Serves the operators that are defined by now. It imports nothing."""
+    """Gives kernels to the operators that are defined so far, and imports nothing."""
     for name in upstream.defined_operators(*NAMESPACES):
         if name not in _registered and find_operator(name):
             _register(name)
@@ -74,7 +75,7 @@ def _register(name: str) -> None:
 
 @cache
 def _library(namespace: str) -> torch.library.Library:
-    """Kept, since its kernels last only as long as it does."""
+    """Cached, since kernels last only as long as their `Library` object."""
     return torch.library.Library(namespace, "IMPL")
 
 

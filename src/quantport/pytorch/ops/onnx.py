@@ -149,7 +149,7 @@ def _as(x: Parameter, dtype: int) -> Value:
 
 
 def _along(parameter: Value, x: Value, axis: int) -> Value:
-    """Shaped to broadcast along one axis of `x`."""
+    """`parameter`, shaped to broadcast along one axis of `x`."""
     return _op().Reshape(parameter, [-1] + [1] * (len(x.shape) - 1 - axis))
 
 
@@ -211,7 +211,7 @@ def _quantize_by_arithmetic(
 
 
 def _saturate(steps: Value, quant_min: int, quant_max: int, dtype: int) -> Value:
-    largest = min(quant_max, 2**31 - 128)  # that a float32 holds and an int32 too
+    largest = min(quant_max, 2**31 - 128)  # the largest int32 that is exact as a float32
     return _op().Cast(_op().Clip(steps, _as(quant_min, FLOAT), _as(largest, FLOAT)), to=dtype)
 
 

@@ -11,6 +11,7 @@ from quantport.pytorch.compat import decomposed, pytree
 from quantport.pytorch.nodes import in_schema_order, schema_arguments
 from quantport.pytorch.ops.onnx import TRANSLATIONS
 from quantport.pytorch.quiet import quiet_libraries
+from quantport.pytorch.speed import quick_onnx_export
 
 _EXAMPLE_SIZE = 64  # of a dynamic axis: wider than a likely window
 
@@ -82,7 +83,7 @@ def _export(call: _RewriteModule, values: Sequence[Any], opset: int) -> ir.Graph
         shape = [_EXAMPLE_SIZE if i in dynamic else size for i, size in enumerate(value.shape)]
         examples.append(torch.empty(shape, dtype=_dtype(value.dtype)))
         axes.append(dict.fromkeys(dynamic, torch.export.Dim.AUTO))
-    with quiet_libraries():
+    with quiet_libraries(), quick_onnx_export():
         exported = torch.onnx.export(
             torch.export.export(call, (examples,), dynamic_shapes=(axes,)),
             custom_translation_table=TRANSLATIONS | _ROWS,
@@ -94,9 +95,9 @@ def _export(call: _RewriteModule, values: Sequence[Any], opset: int) -> ir.Graph
 
 
 def _dequantize_rows(codes: Any, scales: Any, zero_points: Any, *rest: Any) -> Any:
-    """The values of weights are hidden here, so their rows come as tokens.
+    """Translates a weight that is dequantized by token, as a rewrite does with unknown scales.
 
-    Unlike arithmetic, `DequantizeLinear` keeps them integers through the exporter's optimizer.
+    Unlike arithmetic, `DequantizeLinear` keeps the weight as integers through the optimizer.
     """
     recorder: Any = evaluator.default()
     op, (*limits, dtype) = recorder.opset, rest

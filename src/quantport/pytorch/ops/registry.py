@@ -46,7 +46,7 @@ def find_operator(name: str) -> Operator | None:
 
 @dataclass(frozen=True)
 class Dialect:
-    """Enters the operators of one namespace."""
+    """Adds the operators of one namespace to `OPERATORS`."""
 
     namespace: str
 

@@ -19,8 +19,8 @@ aten = torch.ops.aten
 class CallReplacer:
     """Edits the module of a functional program in place.
 
-    A function that it puts in is handed constants as real tensors. What it computes from them
-    alone is computed at once, and reaches the next export as a constant.
+    A replacing function gets its constant operands as real tensors. Whatever it computes from
+    constants alone is computed at once, and reaches the next export as a constant.
     """
 
     def __init__(self, module: fx.GraphModule) -> None:
@@ -52,7 +52,7 @@ class CallReplacer:
             except QuantportError as error:
                 raise QuantportError(f"layer {layer!r}: {error}") from None
 
-        self.constant(node)  # while it can still be evaluated
+        self.constant(node)  # evaluates the node while it still has its operator
         node.target, node.args, node.kwargs = rewritten, tuple(given[i] for i in slots), {}
 
     def finish(self) -> fx.GraphModule:
@@ -80,7 +80,7 @@ def _must_be_traced(node: fx.Node) -> bool:
 
 
 class _Folding(TorchFunctionMode):
-    """Hides from the tracer the calls on constants, but for those that dequantize them."""
+    """Hides calls on constants from the tracer, except for dequantize calls."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         inputs = pytree.tree_leaves((args, kwargs))

@@ -1,4 +1,4 @@
-"""Imports the libraries that define quantized operators, without their ways of failing."""
+"""Imports the libraries that define quantized operators, and explains their failures."""
 
 import re
 import typing
@@ -66,7 +66,7 @@ def _load_out_variants() -> None:
         )
     if str(library.resolve()) in torch.ops.loaded_libraries:
         return
-    contents = library.read_bytes()  # it holds each schema that it defines, as text
+    contents = library.read_bytes()  # the library holds each of its schemas as text
     for name in defined_operators("quantized_decomposed"):
         if name.endswith("out") and f"{name.partition('::')[2]}(".encode() in contents:
             owner = re.search(r"debug: (?:registered at )?(.*)", dispatch_dump(name))

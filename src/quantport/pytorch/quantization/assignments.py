@@ -13,7 +13,7 @@ Place = tuple[str, str]  # a module's path, and the name of one of its buffers
 
 
 def assigned_buffers(model: nn.Module, example: Arguments) -> list[Place]:
-    """Calls the model, which changes it."""
+    """Finds the buffers that `forward` assigns to. This calls the model, and may change it."""
     before = dict(model.named_buffers(remove_duplicate=False))
     args, kwargs = example.clone()
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -33,7 +33,7 @@ def assigned_buffers(model: nn.Module, example: Arguments) -> list[Place]:
 
 
 def write_in_place(model: nn.Module, places: list[Place]) -> None:
-    """From now on a call works on clones of these buffers, and copies them back at its end."""
+    """Makes each call work on clones of these buffers, and copy the clones back at its end."""
     owners = [(model.get_submodule(path), name) for path, name in places]
     originals: list[Any] = []
 

@@ -51,7 +51,7 @@ def fold_batch_norms(module: GraphModule) -> None:
 def check_earlier_folding(module: GraphModule) -> None:
     """`prepare_pt2e` folds norms before it asks the quantizer, also where that is not valid.
 
-    Their statistics stay in the module but leave the graph, which shows that it has done so.
+    A folded norm shows by its statistics, which stay in the module but leave the graph.
     """
     read = {node.target for node in module.graph.find_nodes(op="get_attr")}
     names = [name for name, _ in module.named_buffers() if name.endswith("running_mean")]
@@ -74,7 +74,7 @@ def check_earlier_folding(module: GraphModule) -> None:
 
 
 def _hide_from_torchao(norm: Node) -> None:
-    """Respells a norm that cannot be folded, since torchao would try and crash."""
+    """Renames the operator of a norm that cannot be folded, since torchao would try and crash."""
     if norm.target is aten.batch_norm.default:
         native = NodeWriter(norm)(aten.native_batch_norm.default, *norm.args[:-1])
         norm.target, norm.args = getitem, (native, 0)

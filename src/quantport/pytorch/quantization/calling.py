@@ -11,11 +11,11 @@ from quantport.errors import QuantportError
 from quantport.pytorch.compat import pytree
 from quantport.pytorch.samples import Item, as_tensor
 
-_MOST_STARRED = 32  # of the arguments that `*args` takes
+_MOST_STARRED = 32  # the most arguments that are passed to `*args`
 
 
 class Arguments(NamedTuple):
-    """Each is a tensor, or tuples, lists and dicts of tensors."""
+    """The arguments of one call. Each is a tensor, or tuples, lists and dicts of tensors."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -34,8 +34,8 @@ class Arguments(NamedTuple):
 
 class Signature(NamedTuple):
     names: list[str]
-    required: int  # the first so many need a value
-    positional: int  # and so many can do without a keyword
+    required: int  # how many of the first names need a value
+    positional: int  # how many can be passed without a keyword
 
     @classmethod
     def of(cls, model: nn.Module) -> "Signature":
@@ -52,7 +52,10 @@ class Signature(NamedTuple):
         return cls(names + keywords, max(required, 1), len(names))
 
     def readings(self, item: Item) -> Iterator[Arguments]:
-        """With and without optional inputs, which may be labels; with and without a batch axis."""
+        """Yields the item with and without its optional inputs, and with and without a batch axis.
+
+        What follows the required inputs may be a label, and not an input at all.
+        """
 
         def tensors(value: Any) -> Any:
             return pytree.tree_map(lambda x: x if x is None else as_tensor(x, item.origin), value)
@@ -72,7 +75,7 @@ class Signature(NamedTuple):
             yield given.map(lambda x: x[None])
 
     def _bound(self, values: Sequence[Any]) -> Arguments:
-        """An optional input that is None is left out, so those after it go by keyword."""
+        """An optional input that is None is left out, so later inputs go by keyword."""
         gaps = [i for i, value in enumerate(values) if value is None and i >= self.required]
         count = min([self.positional, *gaps])
         rest = zip(self.names[count:], values[count:], strict=False)

@@ -16,6 +16,7 @@ from quantport.pytorch.limits import check_as_it_runs
 from quantport.pytorch.quantization.assignments import Place, assigned_buffers, write_in_place
 from quantport.pytorch.quantization.calling import Arguments, Signature
 from quantport.pytorch.quantization.exported import EVAL_FIRST, slots_of
+from quantport.pytorch.quiet import first_line
 from quantport.pytorch.samples import Item
 from quantport.pytorch.speed import quick_tracing
 
@@ -29,7 +30,8 @@ def export(model: nn.Module, first: Item) -> ExportedProgram:
     _require_state_in_buffers(model, example, expected)
     assigned = assigned_buffers(_copy(model), example)
     if axes := _batch_axes(model, example):
-        with suppress(Exception):  # whatever stops this, a fixed batch size may still export
+        # Whatever stops this, a fixed batch size may still export.
+        with suppress(Exception), quick_tracing():
             program = _export(model, _doubled(example, axes), axes, assigned)
             # Tracing takes the batch to be above 1, and may have fixed it after all.
             free = any(None in slot.shape for slot in slots_of(program))
@@ -39,7 +41,7 @@ def export(model: nn.Module, first: Item) -> ExportedProgram:
         return _export(model, example, [None] * len(example.tensors), assigned)
     except Exception as error:
         raise QuantportError(
-            f"torch.export cannot capture {type(model).__name__}: {_first_line(error)}; "
+            f"torch.export cannot capture {type(model).__name__}: {_cause(error)}; "
             "make torch.export.export(model, inputs) work first"
         ) from error
 
@@ -58,7 +60,7 @@ def _require_eval(model: nn.Module, example: Arguments, expected: Any) -> None:
 
 
 def _require_state_in_buffers(model: nn.Module, example: Arguments, expected: Any) -> None:
-    """Exporting would silently freeze any other state."""
+    """Refuses state outside buffers, which exporting would silently freeze."""
     twin = _copy(model)
     _run(twin, example)
     if not _same(_run(twin, example), expected):
@@ -73,7 +75,7 @@ def _example(model: nn.Module, first: Item) -> tuple[Arguments, Any]:
     errors = []
     for example in Signature.of(model).readings(first):
         try:
-            # A run of its own, since hooks take some layers off their usual path.
+            # The size check gets a run of its own, since its hooks change how some layers compute.
             _run(check_as_it_runs(_copy(model)), example)
             return example, _run(_copy(model), example)
         except QuantportError:
@@ -83,7 +85,7 @@ def _example(model: nn.Module, first: Item) -> tuple[Arguments, Any]:
     arrays = [x for x in pytree.tree_leaves(first.values) if hasattr(x, "shape")]
     shapes = ", ".join(f"{x.dtype} of shape {tuple(x.shape)}" for x in arrays)
     raise QuantportError(
-        f"the model does not accept {first.origin} ({shapes}): {_first_line(errors[0])}; "
+        f"the model does not accept {first.origin} ({shapes}): {_cause(errors[0])}; "
         "give samples that a float32 model on the CPU can be called with"
     ) from errors[0]
 
@@ -153,5 +155,5 @@ def _same(actual: Any, expected: Any) -> bool:
     )
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+def _cause(error: Exception) -> str:
+    return first_line(error) or type(error).__name__

@@ -1,4 +1,7 @@
-"""Respells matrix products as `linear` or `matmul`, and opens compounds up for calibration."""
+"""Rewrites matrix products as `linear` or `matmul`, and splits up compound operators.
+
+Calibration can then see the values inside an operator such as attention.
+"""
 
 import math
 from collections.abc import Callable, Container
@@ -151,7 +154,7 @@ def _is_matrix_of_weights(node: Node, varying: Container[Node]) -> bool:
 
 
 def _transposed(weight: Node) -> Node:
-    """One node for all its uses, so that the weight is stored once."""
+    """The transposed weight, as one node for all its uses, so that it is stored once."""
     if weight.next.target is aten.t.default and weight.next.args == (weight,):
         return weight.next
     return NodeWriter(weight.next)(aten.t.default, weight)

@@ -1,4 +1,4 @@
-"""Opens distances and similarities up, so that the values inside them are calibrated."""
+"""Splits up distances and similarities, so that the values inside them are calibrated."""
 
 from collections.abc import Container
 

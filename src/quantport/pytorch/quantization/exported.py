@@ -1,4 +1,4 @@
-"""Reads an exported float program: what it takes, and a module of it that is ours to change."""
+"""Reads the inputs of an exported float program, and makes a module of it that we may edit."""
 
 import copy
 from collections.abc import Sequence
@@ -29,19 +29,22 @@ def slots_of(program: ExportedProgram) -> list[Slot]:
     return slots
 
 
+@quick_tracing()
 def float_module(program: ExportedProgram) -> GraphModule:
     """The program as a module with tensors of its own, and no writes through views."""
     _require_float_inference(program)
     module = _own_module(program)
     nested = any(isinstance(child, GraphModule) for child in module.children())
     if simplify(module.graph) or nested:
-        with quick_tracing():
-            module = _own_module(program.run_decompositions({torch.ops.aten.copy.default: _copy}))
+        module = _own_module(program.run_decompositions({torch.ops.aten.copy.default: _copy}))
     return module
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    """PyTorch drops its own, and then fails if buffers take one value, or each other's."""
+    """Decomposes `aten.copy` into a clone, which PyTorch keeps.
+
+    PyTorch drops a plain copy, and then fails if two buffers take one value, or each other's.
+    """
     return source.to(target.dtype).expand(target.shape).clone()
 
 

@@ -7,8 +7,8 @@ from quantport.pytorch import operators
 from quantport.pytorch.nodes import first_operand, is_float, operator_name
 from quantport.pytorch.quantization.graphs import stored
 
-_MASKING_VALUE = -1e4  # the mildest that is in common use
-FAR_BELOW = -1e6  # a fill under this is no data, wherever it goes
+_MASKING_VALUE = -1e4  # the least negative mask value in common use
+FAR_BELOW = -1e6  # a lower fill value is a mask, even if no softmax reads it
 _CARRIERS = (
     operators.SELECTING
     | operators.JOINING

@@ -42,14 +42,14 @@ class Observer(ObserverBase):
 
 
 class ActivationObserver(Observer):
-    """Keeps the extremes. With a `decay`, as in training, it forgets old ones."""
+    """Tracks the minimum and maximum. With a `decay`, as in training, old extremes fade."""
 
     extremes: Tensor
 
     def __init__(self, grid: CodeFormat, layer: str, decay: float = 0.0) -> None:
         super().__init__(grid, layer)
         self.decay = decay
-        self.floor = -math.inf  # what lies this low is a mask
+        self.floor = -math.inf  # a value at or below this is a mask
         self.register_buffer("extremes", torch.tensor([math.inf, -math.inf]))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ class ActivationObserver(Observer):
 
 
 class HistogramObserver(ActivationObserver):
-    """Also counts the values, for a method that clips the rarest.
+    """Also keeps a histogram, for a range method that clips the rarest values.
 
     A bin is the upper half of a float32, so bins need no range in advance and the order of the
     samples does not matter.

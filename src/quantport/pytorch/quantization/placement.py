@@ -97,7 +97,7 @@ class Placement:
         return node in self.ends and is_float(node) and not exempt
 
     def group(self, node: Node) -> Node:
-        """The node that stands for all that share this one's parameters."""
+        """The node that represents all nodes with the same quantization parameters as this one."""
         leader = node
         while leader in self._leaders:
             leader = self._leaders[leader]
@@ -106,7 +106,7 @@ class Placement:
         return leader
 
     def rounded_operands(self, node: Node) -> list[Node]:
-        """Its rounded activations, and the constants that must be integers like them."""
+        """The node's rounded activations, and the constants that it copies among them."""
         name = operator_name(node)
         if name in operators.COPYING and node not in self._masked:
             constants = [operand for operand in _read_by(node) if operand not in self.operands]
@@ -162,7 +162,10 @@ class Placement:
         return _CONTINUES[run].get(effect)
 
     def _leads_to_clamp(self, node: Node) -> bool:
-        """As in `relu(max_pool(conv(x)))`, where rounding after the ReLU gains a bit."""
+        """Whether only data movement lies between `node` and a clamp.
+
+        In `relu(max_pool(conv(x)))`, rounding after the ReLU gains a bit of precision.
+        """
         while len(self.users[node]) == 1 and is_float(node):
             (node,) = self.users[node]
             effect = self._effect(node, unary=len(self.operands[node]) == 1)
@@ -223,7 +226,7 @@ class Placement:
 
 
 def varying_operands(graph: Graph) -> dict[Node, list[Node]]:
-    """For each node whose values depend on the inputs or the state, its operands that do too."""
+    """Each varying node with its varying operands, where reading a shape does not count."""
     return varying_nodes(graph, _read_by)
 
 

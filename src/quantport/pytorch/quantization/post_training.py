@@ -11,6 +11,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from quantport.errors import QuantportError
 from quantport.pytorch import samples
+from quantport.pytorch.compat import blaming_versions
 from quantport.pytorch.limits import check_model, check_program, check_results
 from quantport.pytorch.nodes import first_operand, is_state_update
 from quantport.pytorch.origins import remember_origin
@@ -26,6 +27,7 @@ from quantport.pytorch.speed import quick_naming
 _WHAT = "the calibration data"
 
 
+@blaming_versions("torch", "torchao")
 def quantize(
     model: nn.Module | ExportedProgram,
     calibration: samples.Samples,
@@ -61,12 +63,12 @@ def quantize(
         )
     check_results(program.graph)
     batches = samples.batches(items, slots_of(program))
-    # Ours first: prepare_pt2e starts by folding whatever batch norms it finds, valid or not.
+    # Our rewrites come first, since prepare_pt2e folds every batch norm, even where that is wrong.
     module = quantizer.transform_for_annotation(float_module(program))
     with quick_naming():
         prepared = prepare_pt2e(module, quantizer)
     has_ranges = any(isinstance(each, ActivationObserver) for each in prepared.modules())
-    _calibrate(prepared, batches if has_ranges else islice(batches, 1))  # one shows the weights
+    _calibrate(prepared, batches if has_ranges else islice(batches, 1))  # weights need one run
     with quick_naming():
         converted = convert_pt2e(prepared)
     # A new module takes only the tensors that the graph still reads.

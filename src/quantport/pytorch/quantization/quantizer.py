@@ -55,7 +55,7 @@ class Quantizer(pt2e.Quantizer):
         )
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
-        """Respells the graph in the operators that we annotate. Safe to call twice."""
+        """Rewrites the graph in the operators that we annotate. Safe to call twice."""
         if not model.meta.get("quantport_transformed"):
             check_earlier_folding(model)
             self._settings.overrides.check(model.graph)
@@ -94,7 +94,7 @@ class Quantizer(pt2e.Quantizer):
         """Every graph is valid: what has no rule has its inputs and outputs quantized."""
 
     def prepare_obs_or_fq_callback(self, model: GraphModule, observers: dict[Any, Any]) -> None:
-        """Puts in our observers, which know of each other as those made from specs cannot."""
+        """Swaps in our observers. They refer to each other, which a spec cannot express."""
         output = model.graph.output_node()
         training = isinstance(observers.pop(output), FakeQuantizeBase)
         _annotation(output).output_qspec = None
@@ -122,7 +122,7 @@ def _spec(observer: Observer) -> pt2e.QuantizationSpecBase:
 
 
 def _simulating(observer: Observer) -> torch.nn.Module:
-    """Rounds while training. A bias's steps are too fine to matter; `8da4w` rounds by itself."""
+    """Adds fake quantization for training. A bias needs none, and `8da4w` has its own."""
     if isinstance(observer, BiasObserver | TokenObserver | GroupObserver):
         return observer
     return FakeQuantize(lambda **_: observer)

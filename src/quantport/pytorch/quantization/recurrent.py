@@ -1,4 +1,4 @@
-"""Recurrent layers stay whole in the graph: what of them is quantized, and in what form."""
+"""Keeps recurrent layers whole in the graph, and says which of their tensors are quantized."""
 
 from collections.abc import Callable, Container, Iterable, Iterator
 from operator import getitem
@@ -19,7 +19,7 @@ _ADDING = operators.ARITHMETIC | {"lerp", "addcmul"}
 
 @quick_tracing()
 def rewrite_recurrence(graph: Graph) -> None:
-    """Makes layers of cells, and takes apart the layers whose inside must show."""
+    """Rolls loops over cells into layers, and splits a stack whose inner results must be seen."""
     roll_cells(graph)
     for node in [node for node in graph.nodes if node.target in LAYERS]:
         call: Call[Node] = Call(*arguments(node))
@@ -60,7 +60,7 @@ def memories(graph: Graph, varying: Container[Node]) -> Iterator[Node]:
 
 
 def _running_sum(update: Node) -> set[Node]:
-    """What lies between a buffer and its next value, if that is arithmetic on the buffer itself."""
+    """The nodes between a buffer and its next value, if they do arithmetic on the buffer."""
 
     def reach(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
         found, todo = set(), [start]

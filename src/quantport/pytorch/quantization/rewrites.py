@@ -1,4 +1,4 @@
-"""Removes accidents of spelling, so that the same computation is always quantized the same way."""
+"""Normalizes a graph, so that a computation is quantized alike however it was written."""
 
 import torch
 from torch.fx import Graph, Node
@@ -49,7 +49,7 @@ def _writes(node: Node) -> bool:
 
 
 def _counts_batches(node: Node) -> bool:
-    """Such a write goes away with its batch norm."""
+    """Whether the node updates a batch norm's counter. Folding the norm removes that write."""
     return str(first_operand(node).target).endswith("num_batches_tracked")
 
 

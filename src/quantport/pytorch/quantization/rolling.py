@@ -23,7 +23,7 @@ def results_of(node: Node) -> dict[Node, int]:
 
 
 def erase_call(node: Node) -> None:
-    """With its results. PyTorch keeps an unused layer, since its dropout draws random numbers."""
+    """Erases a call and its results. PyTorch would keep an unused layer, since it has dropout."""
     for each in (*node.users, node):
         node.graph.erase_node(each)
 
@@ -65,9 +65,9 @@ def _changes_nothing(node: Node) -> bool:
 
 
 def _chain(first: Node) -> tuple[list[Node], list[Node]]:
-    """The calls that hand their state on and need nothing else of each other, from `first` on.
+    """The cell calls from `first` on that depend on each other through the state alone.
 
-    Also the other calls between them that use their results.
+    Also returns the other nodes among those calls that use their results.
     """
     chain, dependents = [first], list[Node]()
     reached = {first}
@@ -89,7 +89,10 @@ def _chain(first: Node) -> tuple[list[Node], list[Node]]:
 
 
 def _following(cell: Node) -> Node | None:
-    """The same cell's call on this one's state. A layer shows no cell state but its last."""
+    """The next call of the same cell, on the state that this call returns.
+
+    Nothing else may read an LSTM's cell state, since a layer returns only the last one.
+    """
     results = sorted(ends := results_of(cell), key=ends.__getitem__)
     parameters = Call.of_cell(*arguments(cell)).parameters
     for user in results[0].users if results else ():
@@ -122,7 +125,7 @@ def _roll(chain: list[Node], dependents: list[Node]) -> None:
             if index == 0 and len(chain) > 1:
                 new.meta[_ROW] = (sequence, 0, step)
             result.replace_all_uses_with(new)
-    for node in dependents:  # which now have to wait for the whole sequence
+    for node in dependents:  # they have to wait for the whole sequence
         chain[-1].prepend(node)
     for cell in reversed(chain):
         erase_call(cell)

@@ -9,7 +9,7 @@ from quantport.errors import QuantportError
 
 @dataclass(frozen=True)
 class CodeFormat:
-    """The integers that a tensor is rounded to."""
+    """The integer type and range that a tensor is quantized to."""
 
     dtype: torch.dtype
     low: int
@@ -35,7 +35,7 @@ _W8 = CodeFormat(torch.int8, -127, 127, symmetric=True)
 _W4 = CodeFormat(torch.int8, -7, 7, symmetric=True)
 _W4_GROUPS = CodeFormat(torch.int8, -8, 7, symmetric=True)
 TOKENS = _A8
-MEMORY = _A16  # of a recurrent layer, from one call to the next
+MEMORY = _A16  # the state of a recurrent layer, from one call to the next
 BIAS = CodeFormat(torch.int32, -(2**31), 2**31 - 1, symmetric=True)
 
 SCHEMES = {

@@ -15,7 +15,7 @@ BYTES = (torch.int8, torch.uint8)
 
 
 class Codes(NamedTuple):
-    """A node of integers, and the rest of the arguments that quantize to them."""
+    """A node that holds integers, with their quantization parameters."""
 
     node: Node
     scale: float
@@ -32,7 +32,7 @@ class Codes(NamedTuple):
         return (code - self.zero_point) * self.scale
 
     def dequantize(self, editor: Editor, node: Node) -> Node:
-        """`node` holds other codes on the same grid."""
+        """Dequantizes `node`, which has the same quantization parameters as these codes."""
         return editor.call(DEQUANTIZE, node, *self.grid)
 
 

@@ -28,7 +28,7 @@ aten, cadence = torch.ops.aten, torch.ops.cadence
 
 
 def fuse(editor: Editor) -> None:
-    """What has no fused form stays in float."""
+    """Fuses every layer that Cadence has an operator for. The others stay in float."""
     for check in editor.calls_of(aten._assert_tensor_metadata.default):
         editor.graph.erase_node(check)
     settle_weights(editor)
@@ -87,7 +87,7 @@ def _clamp_bounds(node: Any) -> tuple[float, float] | None:
 
 
 def _move(editor: Editor, node: Any) -> None:
-    """Moves the codes instead, so that the next layer finds them."""
+    """Reshapes or slices the integers and not the floats, so that the next layer can be fused."""
     if x := entering(node.args[0]):
         moved = editor.call(node.target, x.node, *node.args[1:])
         editor.replace(node, x.dequantize(editor, moved))
@@ -119,7 +119,7 @@ def _max_pool(editor: Editor, node: Any) -> None:
 
 
 def _average_pool(editor: Editor, node: Any) -> None:
-    """Where padding counts, Cadence also counts what overhangs it. So it is made part of `x`."""
+    """Pads `x` explicitly, since Cadence also counts the part of a window beyond the padding."""
     x, kernel, stride, padding, ceil_mode, counts_padding, *divisor = arguments(node)
     if not (ceil_mode and counts_padding):
         return

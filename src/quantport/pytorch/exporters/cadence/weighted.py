@@ -13,7 +13,7 @@ from quantport.pytorch.nodes import argument, operator_name
 
 aten, cadence = torch.ops.aten, torch.ops.cadence
 _INT16, _INT32 = torch.iinfo(torch.int16), torch.iinfo(torch.int32)
-# Those that the kernels have: the type of the activations, and of the weights.
+# The types of activations and weights that have a kernel.
 _TYPES = {(torch.int8, torch.int8), (torch.uint8, torch.uint8), (torch.int16, torch.int8)}
 
 
@@ -56,7 +56,7 @@ def fuse_weighted(editor: Editor, node: Any) -> None:
 def _scaled_by_channel(
     layer: "_WeightedLayer", x: Codes, bias: Tensor, units: Tensor, out: Codes | None
 ) -> Node:
-    """Cadence has one scale for all weights. So it sums into 16 bits, which are scaled in float.
+    """Cadence has one scale for all weights. So the sums get 16 bits, and are scaled in float.
 
     (`quantized_linear` takes a multiplier for each channel, but its HiFi kernel reads only one.)
     """

@@ -50,12 +50,12 @@ class Editor:
         return [node for node in self.graph.nodes if node.target in targets]
 
     def is_fixed(self, argument: Any) -> bool:
-        """Whether it depends on no input and no state."""
+        """Whether `argument` depends on no input and no state."""
         return all(x in self._fixed for x in pytree.tree_leaves(argument) if isinstance(x, fx.Node))
 
     @torch.no_grad()
     def value(self, argument: Any) -> Any:
-        """Computes something that `is_fixed`."""
+        """Computes an argument that `is_fixed`."""
 
         def compute(node: Any) -> Any:
             if node in self.specs:
@@ -93,7 +93,7 @@ class Editor:
         return self.call(aten.reshape.default, node, list(shape))
 
     def constant(self, value: Tensor) -> fx.Node:
-        """Equal tensors are stored once."""
+        """A placeholder for `value`. Equal tensors are stored once."""
         value = value.detach().clone(memory_format=torch.contiguous_format)
         digest = hashlib.sha256(value.reshape(-1).view(torch.uint8).numpy().data).digest()
         key = (value.dtype, value.shape, digest)
@@ -118,7 +118,7 @@ class Editor:
         self.graph.erase_node(old)
 
     def return_state(self) -> dict[str, Tensor]:
-        """Returns each new state after the outputs instead of storing it. Gives the first ones."""
+        """Makes each new state an output after the model's own. Returns the initial states."""
         output = self.graph.output_node()
         results: Any = output.args[0]
         pairs = list(zip(self.output_specs, results, strict=True))

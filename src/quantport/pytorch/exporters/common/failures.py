@@ -8,8 +8,10 @@ from contextlib import contextmanager
 from torch.fx import Node
 
 from quantport.errors import QuantportError, temporary_folder_error
+from quantport.pytorch.compat import blaming_versions
 from quantport.pytorch.nodes import layer_name
-from quantport.pytorch.quiet import quiet_libraries
+from quantport.pytorch.quiet import first_line, quiet_libraries
+from quantport.pytorch.speed import quick_tracing
 
 _MOST_LAYERS = 4
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -31,24 +33,29 @@ def refusal(target: str, layers: Iterable[str], reason: str) -> QuantportError:
 @contextmanager
 def explained(target: str) -> Iterator[None]:
     """Keeps an exporter quiet, and reports its failure as that of the layer it was working on."""
-    try:
-        with quiet_libraries():
+    libraries = ["torch"] if target == "onnx" else ["torch", "executorch"]
+    with blaming_versions(*libraries), quiet_libraries(), quick_tracing():
+        try:
             yield
-    except QuantportError:
-        raise
-    except Exception as error:  # the exporters raise every kind
-        chain: list[BaseException] = [error]
-        while chain[-1].__cause__:
-            chain.append(chain[-1].__cause__)
-        if getattr(chain[-1], "errno", None) in _NO_ROOM:
-            raise temporary_folder_error(chain[-1]) from error
-        reason = str(chain[-1]).strip().partition("\n")[0].partition(". ")[0].removesuffix(".")
-        layers = [layer_name(node) for cause in chain for node in _nodes_in_hand(cause)]
-        raise refusal(target, layers[-1:], reason or repr(chain[-1])) from error
+        except QuantportError:
+            raise
+        except Exception as error:  # the exporters raise every kind
+            raise _explanation(target, error) from error
+
+
+def _explanation(target: str, error: Exception) -> QuantportError:
+    chain: list[BaseException] = [error]
+    while chain[-1].__cause__:
+        chain.append(chain[-1].__cause__)
+    if getattr(chain[-1], "errno", None) in _NO_ROOM:
+        return temporary_folder_error(chain[-1])
+    reason = first_line(chain[-1]).partition(". ")[0].removesuffix(".")
+    layers = [layer_name(node) for cause in chain for node in _nodes_in_hand(cause)]
+    return refusal(target, layers[-1:], reason or repr(chain[-1]))
 
 
 def _nodes_in_hand(error: BaseException) -> Iterator[Node]:
-    """Messages name nodes of a graph that is gone, but the frames that failed still hold them."""
+    """The nodes in the frames that failed. A message only names nodes of a graph that is gone."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         for name in ("n", "node"):
             node = frame.f_locals.get(name)

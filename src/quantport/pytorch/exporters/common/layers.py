@@ -89,7 +89,7 @@ def layer_costs(program: ExportedProgram) -> list[LayerCost]:
 
 
 def _operands(node: Node) -> list[Node]:
-    """The nodes whose values, not only whose shapes, it reads."""
+    """The operands whose values the node reads, and not only their shapes."""
     name = operator_name(node)
     if name in _BLIND:
         return []
@@ -111,7 +111,7 @@ def _is_light(node: Node) -> bool:
 
 
 def _weights(node: Node) -> list[Node]:
-    """The operands of its matrix products."""
+    """The weights that the node multiplies by."""
     if operator_name(node) not in _MACS:
         return []
     found = [argument(node, name) for name in ("weight", "mat2", "other", "w_ih", "w_hh")]

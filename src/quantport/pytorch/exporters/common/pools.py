@@ -11,7 +11,7 @@ _ADAPTIVE_MAX = (aten.adaptive_max_pool1d, aten.adaptive_max_pool2d, aten.adapti
 
 
 def expand_adaptive_max(editor: Editor) -> None:
-    """Gathers each axis's windows and takes their maxima, where nothing reads the indices."""
+    """Rewrites each pool as a gather of its windows and a maximum, unless its indices are read."""
     for node in editor.calls_of(*(packet.default for packet in _ADAPTIVE_MAX)):
         x, counts = arguments(node)
         shape = x.meta["val"].shape

@@ -1,48 +1,49 @@
 """Takes a program through ExecuTorch's exporter."""
 
-from dataclasses import dataclass
+from typing import Any
 
-import torch
 from torch.export import ExportedProgram
 
-from quantport.pytorch import compat
-from quantport.pytorch.exporters.executorch.scalars import share_scalars
-from quantport.pytorch.nodes import layer_name
+from quantport.pytorch.compat import mutable_data, serialize_pte
+from quantport.pytorch.exporters.common.pte import Pte, to_edge, to_executorch
 
-
-@dataclass(frozen=True)
-class Pte:
-    data: bytes
-    arena: int  # bytes of planned memory
-    steps: list[tuple[str, str]]  # each instruction's operator, and its layer where that is known
+_SHARED = ("Null", "Bool", "Int", "Double", "IntList")
+_LISTS = ("IntList", "TensorList", "OptionalTensorList")  # their items are indices of values
 
 
 def serialize(program: ExportedProgram) -> Pte:
-    # Imported late, when the caller has silenced what ExecuTorch logs as it loads.
-    from executorch import exir
-    from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
-
-    with torch.backends.mkldnn.flags(enabled=False):  # or an LSTM becomes a desktop-only operator
-        edge = exir.to_edge(program, compile_config=compat.unchecked_edge_config())
-    # Without this pass, state starts as whatever the arena held.
-    initialize = InitializedMutableBufferPass([""])
-    result = edge.to_executorch(exir.ExecutorchBackendConfig(passes=[initialize]))
+    result = to_executorch(to_edge(program))
     plan = result.executorch_program.execution_plan[0]
-    share_scalars(plan)
-    data = compat.serialize_pte(result.executorch_program, compat.mutable_data(result))
-
-    layers: dict[str, list[str]] = {}
-    for node in result.exported_program().graph.nodes:
-        if schema := compat.schema_of(node.target):
-            layers.setdefault(_name(schema.name, schema.overload_name), []).append(layer_name(node))
-    steps = []
-    for instruction in plan.chains[0].instructions:
-        name = ""
-        if (index := getattr(instruction.instr_args, "op_index", None)) is not None:
-            name = _name(plan.operators[index].name, plan.operators[index].overload)
-        steps.append((name, layers[name].pop(0) if layers.get(name) else ""))
-    return Pte(data, sum(plan.non_const_buffer_sizes), steps)
+    _share_scalars(plan)
+    data = serialize_pte(result.executorch_program, mutable_data(result))
+    return Pte(data, plan, result.exported_program())
 
 
-def _name(operator: str, overload: str) -> str:
-    return f"{operator}.{overload}".removesuffix(".")
+def _share_scalars(plan: Any) -> None:
+    """Stores each scalar argument once, where the emitter stores it for every call.
+
+    This saves some 30 bytes of the file for each argument, and shrinks the runtime's value table.
+    """
+    calls = [step.instr_args for chain in plan.chains for step in chain.instructions]
+    if not all(type(call).__name__ == "KernelCall" for call in calls):
+        return  # control flow assigns to scalars
+    written = {*plan.inputs, *(call.args[-1] for call in calls)}  # a call's result comes last
+    first: dict[Any, int] = {}
+    values: list[Any] = []
+    moved = {-1: -1}  # -1 stands for a missing tensor
+    for index, value in enumerate(plan.values):
+        kind = type(value.val).__name__
+        if kind in _LISTS:  # a list comes after its items
+            value.val.items = [moved[item] for item in value.val.items]
+        is_shared = kind in _SHARED and index not in written
+        key = repr(value.val) if is_shared else index
+        if key not in first:
+            first[key] = len(values)
+            values.append(value)
+        moved[index] = first[key]
+    plan.values = values
+    for owner in (plan, *plan.chains):
+        owner.inputs = [moved[index] for index in owner.inputs]
+        owner.outputs = [moved[index] for index in owner.outputs]
+    for call in calls:
+        call.args = [moved[index] for index in call.args]

@@ -1,7 +1,8 @@
 """Keeps weights as integers in the file, and float copies of them out of the arena.
 
 The runtime's embedding kernels are its only ones that read 4-bit codes and scales by group, and
-they read any rows. So a weight is stored as their table, and a layer takes a slice at a time.
+they can read any subset of the rows. So a weight is stored as an embedding table, and a layer
+dequantizes one slice of it at a time.
 """
 
 import math
@@ -57,7 +58,7 @@ class EmbeddingTable:
         )
 
     def channels(self, editor: Editor, rows: range) -> Node:
-        """That part of the weight, in floats."""
+        """These output channels of the weight, in floats."""
         part = self.look_up(editor, editor.call(aten.arange.start, rows.start, rows.stop))
         shape = self.weight.codes.movedim(self.weight.axis, 0).shape
         if len(shape) > 2:

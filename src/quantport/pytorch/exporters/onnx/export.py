@@ -14,6 +14,7 @@ from quantport.pytorch.exporters.onnx.pools import expand_divisors, spell_out_ce
 from quantport.pytorch.exporters.onnx.storage import fold_codes, pack_nibbles
 from quantport.pytorch.nodes import layer_name
 from quantport.pytorch.ops.onnx import TRANSLATIONS
+from quantport.pytorch.speed import quick_onnx_export
 from quantport.targets.interface import TensorSpec
 
 OPSET = 21  # the first with int16, int4 and blocked scales
@@ -29,13 +30,14 @@ def export(
     expand_adaptive_max(editor)
     expand_divisors(editor)
     states = editor.return_state()
-    exported = torch.onnx.export(
-        editor.finish(),
-        custom_translation_table=TRANSLATIONS,
-        opset_version=OPSET,
-        optimize=False,
-        verbose=False,
-    )
+    with quick_onnx_export():
+        exported = torch.onnx.export(
+            editor.finish(),
+            custom_translation_table=TRANSLATIONS,
+            opset_version=OPSET,
+            optimize=False,
+            verbose=False,
+        )
     assert exported is not None
     model, graph = exported.model, exported.model.graph
     for node in graph:

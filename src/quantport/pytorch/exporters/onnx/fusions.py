@@ -1,7 +1,7 @@
 """Keeps a default ONNX Runtime session from computing something else than the file says.
 
-The runtime makes one integer kernel of a product between pairs, and does not always ask whether
-that kernel can express it. A `Sum` of one operand changes nothing, and hides the pattern.
+The runtime makes one integer kernel of a product between quantize/dequantize pairs, even where that
+kernel cannot express it. A `Sum` of one operand changes nothing, and hides the pattern.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ from onnxscript import ir
 
 from quantport.pytorch.exporters.onnx.storage import constant
 
-# The runtime carries a pair across these.
+# The runtime moves a quantize/dequantize pair across these operators.
 _MOVING = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 

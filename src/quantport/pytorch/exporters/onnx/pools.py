@@ -13,7 +13,7 @@ aten = torch.ops.aten
 
 
 def expand_divisors(editor: Editor) -> None:
-    """A pool with `divisor_override` is a plain one times what that does to a map of ones."""
+    """Rewrites `divisor_override` as a plain average, times the pool's result for all ones."""
     node: Any
     for node in editor.calls_of(aten.avg_pool2d.default, aten.avg_pool3d.default):
         if argument(node, "divisor_override") is None:
@@ -29,7 +29,7 @@ def expand_divisors(editor: Editor) -> None:
 
 
 def spell_out_ceil_mode(graph: ir.Graph) -> None:
-    """Pads the ends instead. ONNX and PyTorch differ on when `ceil_mode` drops a last window."""
+    """Replaces `ceil_mode` by padding. ONNX and PyTorch differ on when it drops a last window."""
     for node in graph:
         if node.op_type in ("AveragePool", "MaxPool") and node.attributes.get_int("ceil_mode"):
             _pad_instead(graph, node)

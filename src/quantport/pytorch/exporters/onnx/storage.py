@@ -15,7 +15,7 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
 
 
 def fold_codes(model: ir.Model) -> None:
-    """Computes the constant operands of the pairs now, however large they are."""
+    """Folds the constant operands of each `DequantizeLinear`, however large they are."""
     feeding: set[ir.Node] = set()
     for node in reversed(model.graph):
         readers = [reader for value in node.outputs for reader in value.consumers()]

@@ -66,7 +66,7 @@ def choose_qparams_affine(
 
 
 def _ranges(x: Tensor, block_size: Sequence[int]) -> Range:
-    """That of each block. An axis that one block spans is dropped."""
+    """The range of each block. An axis that one block spans is dropped."""
     shape: list[int] = []
     within = []
     for size, block in zip(x.shape, block_size, strict=True):

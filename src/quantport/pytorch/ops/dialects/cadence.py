@@ -1,6 +1,6 @@
-"""`cadence`: each fused operator as dequantize, ATen, quantize. They follow its C++ kernels.
+"""`cadence`: each fused operator as dequantize, ATen, quantize. These follow the C++ kernels.
 
-Some keep only the ratio of their scales. Those compute in steps of the output: its scale is 1.
+Some operators keep only the ratio of their scales. Their rewrites give the output a scale of 1.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,7 @@ def _ratio(multiplier: Any, shift: Any) -> Scale:
 
 @dialect.rewrite(Form.STATIC, "quantize_per_tensor")
 def quantize_per_tensor(x: Tensor, scale: float, zero_point: int, *rest: Any) -> Tensor:
-    """It saturates at the limits of the type, whatever bounds it is given."""
+    """Cadence's kernel saturates at the limits of the type, and ignores the given bounds."""
     return quantize(x, scale, zero_point, rest[-1])
 
 

@@ -59,7 +59,7 @@ def float_conv(x: Tensor, weight: Tensor, scale: float, bias: Tensor, b_scale: f
 
 @dialect.rewrite(Form.FLOAT, "transposed_convolution")
 def transposed_conv(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> Tensor:
-    """The weights come as those of the equivalent plain convolution."""
+    """Cadence stores the weights of the equivalent plain convolution."""
     stride, padding, dilation, output_padding, groups, is_last = rest
     if is_last:
         x, weight = x.movedim(-1, 1), weight.movedim(-1, 1)

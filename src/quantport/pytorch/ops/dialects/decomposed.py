@@ -125,7 +125,7 @@ def embedding(
 
 
 def _packed_embedding(bits: int, shifts: tuple[int, ...], packed: Tensor, *rest: Any) -> Tensor:
-    """Each byte holds a field at each of `shifts`, which counts up from the lowest code."""
+    """Each byte holds one code at each of `shifts`, as an offset from the lowest code."""
     wide = packed.int()
     fields = torch.stack([wide // 2**shift % 2**bits for shift in shifts], -1)
     return embedding((fields.flatten(1) - 2 ** (bits - 1)).to(torch.int8), *rest)
@@ -137,7 +137,7 @@ dialect.enter(Form.STATIC, "embedding_2bit", rewrite=partial(_packed_embedding, 
 
 @dialect.rewrite(Form.FLOAT, "mixed_mm")
 def mixed_mm(x: Tensor, weight: Tensor, scales: Tensor, zero_points: ZeroPoint) -> Tensor:
-    """Its scales run along the axis that is summed."""
+    """The scales of this operator run along the axis that is summed."""
     return torch.mm(x, cast(dequantize_rows(weight, scales, zero_points), x.dtype))
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Range(NamedTuple):
-    """It always holds zero. Each method gives the scales, and the zero points as floats."""
+    """A range that includes zero. Each method gives scales, and zero points as floats."""
 
     least: Tensor
     most: Tensor
