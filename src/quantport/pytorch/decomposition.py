@@ -12,17 +12,19 @@ from operator import getitem
 from typing import Any
 
 import torch
-from torch import SymInt, Tensor, fx
+from torch import SymFloat, SymInt, Tensor, fx
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx.node import map_aggregate
 
 from quantport.pytorch import compat
+from quantport.pytorch.nodes import schema_arguments
 from quantport.pytorch.rules import RULES
 from quantport.pytorch.rules.builder import Rules, aten
 from quantport.pytorch.rules.pointwise import is_pointwise
 from quantport.pytorch.speed import is_tested, quick_tracing
 
-_TRACED = fx.Node | Tensor | SymInt  # a SymInt has no node, and leaves the program to PyTorch
+_DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_TRACED = fx.Node | Tensor | SymInt | SymFloat  # a symbol has no node, so PyTorch takes over
 
 
 def decompose(program: ExportedProgram, calls: Sequence[fx.Node]) -> ExportedProgram:
@@ -56,6 +58,13 @@ def _settled_rrelu(
     if training:
         return NotImplemented
     return torch.nn.functional.leaky_relu(x, (lower + upper) / 2), noise.clone()
+
+
+def _is_composite_view(op: Any) -> bool:
+    """Export always opens up an operator such as `reshape`, which may return a view or a copy."""
+    aliases = any(formal.alias_info for formal in schema_arguments(op))
+    may_alias = aliases or torch.Tag.maybe_aliasing_or_mutating in op.tags
+    return may_alias and compat.has_kernel(op.name(), "CompositeImplicitAutograd")
 
 
 class _Decomposer(compat.TorchDispatchMode):
@@ -98,12 +107,16 @@ class _Decomposer(compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in self.table:
-            with self:
+        if func is aten.detach.default:  # PyTorch's factories call it on what they return
+            return args[0]
+        with self:
+            if func in self.table:
                 if (result := self.table[func](*args, **kwargs)) is not NotImplemented:
                     return result
-        if compat.schema_of(func).is_mutable:
-            raise NotImplementedError(f"{func} writes in place")
+            elif _is_composite_view(func):
+                return func.decompose(*args, **kwargs)
+        if compat.schema_of(func).is_mutable or not _DATA_DEPENDENT.isdisjoint(func.tags):
+            raise NotImplementedError(f"{func} needs PyTorch's own trace")
         result = func(*args, **kwargs)
         if isinstance(result, Tensor | tuple | list):  # and not the answer to a query
             recorded = self._record(func, (args, kwargs), result)
