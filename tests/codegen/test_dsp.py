@@ -8,7 +8,7 @@ import pytest
 from quantport import ir
 from quantport.ir import INT8, INT16
 from support.c_cases import variety
-from support.c_graphs import Layers, check, kernels, sanitized, strict
+from support.c_graphs import Layers, check, fallbacks, kernels, sanitized, strict
 
 HOST, M4 = sanitized(optimization="-O0"), strict("cortex-m4")
 SAME = ir.Window((3, 3), padding=((1, 1), (1, 1)))
@@ -24,7 +24,8 @@ def test_convolutions(seed):
         x = net.input(shape, net.pick(INT8, INT8, INT16))
         window = net.pick(ir.Window(), net.window(*shape[1:3]), net.window(*shape[1:3]))
         net.output(net.conv(x, groups * net.between(1, 11), window, groups, **variety(net)))
-    check(net, "cortex-m4", HOST, M4, calls=1)
+    generated = check(net, "cortex-m4", HOST, M4, calls=1)
+    assert kernels(generated)["dsp.im2col"] > 10 and not fallbacks(generated)
 
 
 @pytest.mark.quick("0", "1")
@@ -39,7 +40,8 @@ def test_depthwise(seed):
         outputs = channels * net.pick(1, 1, 2, 3)
         net.output(net.conv(x, outputs, window, channels, **variety(net)))
     net.output(net.conv(net.input((1, 1, 40, 2)), 2, ir.Window((1, 15 + seed)), 2))
-    assert check(net, "cortex-m4", HOST, M4, calls=1).module.source.count("void qp_planes") > 8
+    generated = check(net, "cortex-m4", HOST, M4, calls=1)
+    assert kernels(generated)["dsp.depthwise"] > 12 and not fallbacks(generated)
 
 
 def test_pointwise_layers_read_their_input_where_it_lies():
@@ -51,7 +53,7 @@ def test_pointwise_layers_read_their_input_where_it_lies():
             x = net.conv(x, outputs, gain=4, bias=99, zero_point=0)
         net.output(x)
     net.output(net.conv(net.input((2, 1, 19, 4), INT16), 3, bias=2**33))
-    assert "= scratch;" not in check(net, "cortex-m4", HOST, M4, calls=1).module.source
+    assert kernels(check(net, "cortex-m4", HOST, M4, calls=1)) == {"dsp.pointwise": 7}
 
 
 def test_long_depthwise_kernels():
@@ -59,14 +61,14 @@ def test_long_depthwise_kernels():
     for kernel, stride, dilation in ((1, 81), 1, 1), ((2, 17), 2, 1), ((1, 33), 1, 2):
         window = ir.Window(kernel, (1, stride), (1, dilation), ((0, 0), (stride - 1, 0)))
         net.output(net.conv(net.input((1, kernel[0], 85, 2)), 2, window, 2))
-    assert kernels(check(net, "cortex-m4", HOST, M4, calls=1)) == ["depthwise"] * 3
+    assert kernels(check(net, "cortex-m4", HOST, M4, calls=1)) == {"dsp.depthwise": 3}
 
 
 def test_an_odd_channel_is_multiplied_alone():
     net = Layers()
     net.output(net.conv(net.input((1, 1, 1, 8)), 3))
     source = check(net, "cortex-m4", M4).module.source
-    assert source.count("    QP_SMLAD(") <= 3 * 8 // 2
+    assert 0 < source.count("    QP_SMLAD(") <= 3 * 8 // 2
 
 
 def test_dense_layers():
@@ -75,7 +77,7 @@ def test_dense_layers():
         x = net.input((1, 1, 1, net.pick(1, 3, 4, 7, 16, 33, 130)), net.pick(INT8, INT8, INT16))
         net.output(net.conv(x, outputs, **variety(net)))
     net.output(net.conv(net.constant((1, 1, 1, 5), INT8), 3))
-    assert "dense" in kernels(check(net, "cortex-m4", HOST, M4))
+    assert kernels(check(net, "cortex-m4", HOST, M4)) == {"dsp.dense": 39}
 
 
 @pytest.mark.parametrize("dtype", [INT8, INT16], ids=str)
@@ -92,7 +94,7 @@ def test_sums_at_the_limits_of_their_accumulators(dtype):
             )
             net.case(conv, net.input((1, 1, pixels, depth), dtype))
     inputs = [[np.full(x.shape, end, dtype) for x in net.graph.sources] for end in (low, high)]
-    check(net, "cortex-m4", HOST, M4, inputs=inputs)
+    assert set(kernels(check(net, "cortex-m4", HOST, M4, inputs=inputs))) == {"dsp.im2col"}
 
 
 def test_large_factors_are_finished_in_assembly():
@@ -105,7 +107,7 @@ def test_large_factors_are_finished_in_assembly():
         conv = ir.Conv(weight, bias, ir.Window((1, 2)), groups, 1, rescale)
         net.case(conv, net.input((1, 1, 5, 6), INT8, (-9, 9)))
     generated = check(net, "cortex-m4", HOST, M4)
-    assert kernels(generated).count("depthwise") == 3
+    assert kernels(generated) == {"dsp.depthwise": 3, "dsp.im2col": 3}
     assert "qp_rescale" not in generated.module.source
 
 
@@ -115,7 +117,11 @@ def test_strides_beyond_the_reach_of_an_offset():
     net.output(net.conv(net.input((1, 1, 3, 2)), 4200))
     net.output(net.conv(net.input((1, 2, 3, 1500)), 1500, ir.Window((2, 2)), 1500))
     net.output(net.conv(net.input((1, 2, 2200, 2)), 2, ir.Window((2, 2), (1, 3)), 2))
-    check(net, "cortex-m4", M4, calls=1)
+    assert kernels(check(net, "cortex-m4", M4, calls=1)) == {
+        "dsp.depthwise": 2,
+        "dsp.im2col": 1,
+        "dsp.pointwise": 1,
+    }
 
 
 def test_matrix_products():
@@ -127,7 +133,7 @@ def test_matrix_products():
         rescale = net.rescale(factor, dtype, wide=dtype == INT16)
         rescale = net.pick(rescale, rescale, None) if dtype == INT8 else rescale
         net.case(ir.MatMul((net.zero_point(dtype), net.zero_point(dtype)), rescale), a, b)
-    check(net, "cortex-m4", HOST, M4)
+    assert kernels(check(net, "cortex-m4", HOST, M4)) == {"dsp.matmul": 11}
 
 
 def test_pools():
@@ -141,7 +147,11 @@ def test_pools():
             counts = net.values((*window.output_size(*x.shape[1:3]), 1), INT8, (2, 20))
             rescale = net.pick(None, net.rescale(0.25, INT8), net.rescale(1 / counts, INT8))
         net.case(ir.Pool(kind, window, net.zero_point(INT8) * (kind == "sum"), rescale), x)
-    check(net, "cortex-m4", HOST, M4)
+    assert [node.output.shape[3] for node in fallbacks(check(net, "cortex-m4", HOST, M4))] == [
+        1,
+        1,
+        1,
+    ]
 
 
 def test_pools_take_words_of_any_number_of_channels():
@@ -152,9 +162,8 @@ def test_pools_take_words_of_any_number_of_channels():
     for height, zero_point in (16, 127), (16, -128), (17, 0):
         net.case(ir.Pool("sum", ir.Window((height, 16)), zero_point), x)
     inputs = [[np.full(x.shape, end, INT8)] for end in ir.limits(INT8)]
-    source = check(net, "cortex-m4", HOST, M4, inputs=[*inputs, net.draw()]).module.source
-    assert "= qp_max_bytes(" in source
-    assert source.count("qp_add_bytes(&even") == 2
+    generated = check(net, "cortex-m4", HOST, M4, inputs=[*inputs, net.draw()])
+    assert kernels(generated) == {"dsp.pool": 3, "portable.pool": 1}
 
 
 @pytest.mark.parametrize(
@@ -181,4 +190,4 @@ def test_every_compiler_and_level(core, compiler, optimization):
     net.output(net.graph.nodes[2].output)
     odd = net.conv(net.input((1, 3, 3, 5)), 7, weights=(-1, 1), gain=300)
     net.case(ir.Pool("sum", SAME), net.add(ir.Pool("max", SAME), odd))
-    check(net, "cortex-m4", strict(core, compiler, optimization), calls=1)
+    assert not fallbacks(check(net, "cortex-m4", strict(core, compiler, optimization), calls=1))

@@ -11,12 +11,12 @@ import torch
 from elftools.elf.elffile import ELFFile
 
 from quantport import TensorSpec, ir
-from quantport.codegen.generator import generate
 from quantport.codegen.self_test import self_test
-from quantport.engines import CORES, start_core
+from quantport.engines import start_core
 from quantport.ir import FLOAT32, INT8, INT16, INT32, UINT8, operand
 from quantport.pytorch.conversion import from_device, to_device
-from support.c_graphs import Layers
+from quantport.targets.cores import CORES
+from support.c_graphs import Layers, generated_for
 
 STRICT = ["-pedantic", "-Wall", "-Wextra", "-Werror"]
 ALL_MACROS = ["-DNET_SELF_TEST", "-DNET_LAYER_HOOKS", '-DNET_WEIGHTS_SECTION=".slow"']
@@ -24,7 +24,7 @@ HALF = ir.Map(((operand(0, INT8).cast(INT32) + operand(1, INT8).cast(INT32)) >> 
 
 
 def saved(graph, target="c"):
-    module, program = generate(graph, "net", target)
+    module, program = generated_for(graph, target)
     return replace(module, source=module.source + self_test(graph, program, "net"))
 
 
@@ -88,7 +88,7 @@ def test_the_self_test_passes_on_each_instruction_set(core):
             return arena;
         }"""
     source = f"#define NET_SELF_TEST\n{module.source}".replace("net_output_0", "real_output")
-    engine = start_core(replace(module, source=source + wrapper), core)
+    engine = start_core(replace(module, source=source + wrapper), CORES[core])
     (result,) = engine.run([bytes(size) for size in module.input_sizes])
     assert int.from_bytes(result, "little") == 1000
 

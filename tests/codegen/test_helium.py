@@ -6,44 +6,35 @@ import numpy as np
 import pytest
 
 from quantport import ir
-from quantport.codegen.generator import INSTRUCTION_SETS
-from quantport.codegen.kernel import Code, InstructionSet
+from quantport.codegen.cost import Cost
+from quantport.codegen.kernel import Candidate, InstructionSet
 from quantport.codegen.kernels.helium import HELIUM
-from quantport.engines import start_core
 from quantport.errors import QuantportError
 from quantport.ir import INT8, INT16, INT32, UINT8, operand
 from support.c_cases import integer_expressions, variety
-from support.c_graphs import Layers, check, kernels
-from support.fences import Fenced, with_alignment_checks
-from support.strict import WARNINGS
+from support.c_graphs import Layers, check, fallbacks, kernels, qemu
+from support.fences import fenced, with_alignment_checks
 
 SAME = ir.Window((3, 3), padding=((1, 1), (1, 1)))
 INTEGERS = (INT8, UINT8, INT16, INT32)
 
 
-def qemu(compiler="gcc", optimization="-O1"):
-    def run(module, calls):
-        engine = start_core(module, "cortex-m55", compiler, f"{optimization} {WARNINGS}")
-        return [engine.run(inputs) for inputs in calls]
+def between_fences(net, instructions=HELIUM):
+    """Checks a graph with each array between fences."""
+    extremes = [[np.full_like(x, end(x)) for x in net.draw()] for end in (np.min, np.max)]
 
-    return run
+    def runner(module, calls):
+        return qemu("gcc", "-O0")(with_alignment_checks(module), calls)
+
+    inputs = [net.draw(), *extremes]
+    return check(net, "cortex-m55", runner, inputs=inputs, instructions=fenced(instructions))
 
 
-@pytest.fixture
-def fenced(monkeypatch):
-    """Checks a graph between fences, and returns how many assembly routines it has."""
-
-    def run(net, instructions=HELIUM):
-        monkeypatch.setitem(INSTRUCTION_SETS, "fenced", Fenced({}, base=instructions))
-        extremes = [[np.full_like(x, end(x)) for x in net.draw()] for end in (np.min, np.max)]
-
-        def runner(module, calls):
-            return qemu("gcc", "-O0")(with_alignment_checks(module), calls)
-
-        generated = check(net, "fenced", runner, inputs=[net.draw(), *extremes])
-        return generated.module.source.count("QP_HELIUM void")
-
-    return run
+def assert_tuned(generated, **least):
+    """Each kernel ran so often. Only an int32 result, which can show saturation, may fall back."""
+    ran = kernels(generated)
+    assert all(ran[f"helium.{name}"] >= count for name, count in least.items()), ran
+    assert all(node.output.dtype == INT32 for node in fallbacks(generated))
 
 
 def any_rescale(net, shape, dtype, bits=31):
@@ -64,17 +55,18 @@ def any_rescale(net, shape, dtype, bits=31):
         ('__asm__("add r0, %0, #2\\n" "vldrw.u32 q0, [r0]" :: "r"(input) : "r0");', "undefined"),
     ],
 )
-def test_fences_catch_a_stray_access(fenced, body, fault):
+def test_fences_catch_a_stray_access(body, fault):
     net = Layers()
     net.case(ir.Map(operand(0, INT8)), net.input((32,)))
-    stray = InstructionSet({ir.Map: [lambda *_: Code("stray", body)]}, base=HELIUM)
+    candidate = Candidate("stray", "stray", Cost(), lambda *_: body)
+    stray = InstructionSet({ir.Map: [lambda *_: [candidate]]}, HELIUM.prices, base=HELIUM)
     with pytest.raises(QuantportError, match=fault):
-        fenced(net, stray)
+        between_fences(net, stray)
 
 
 @pytest.mark.quick("0", "1")
 @pytest.mark.parametrize("seed", range(3))
-def test_convolutions(fenced, seed):
+def test_convolutions(seed):
     net = Layers(seed)
     for _ in range(24):
         groups, depth = net.pick(1, 1, 1, 2, 3), net.pick(1, 2, 3, 5, 8, 15, 16, 17, 32, 70, 131)
@@ -82,10 +74,10 @@ def test_convolutions(fenced, seed):
         x = net.input(shape, net.pick(INT8, INT8, INT16))
         window = net.pick(ir.Window(), SAME, net.window(*shape[1:3]), net.window(*shape[1:3]))
         net.output(net.conv(x, groups * net.between(1, 13), window, groups, **variety(net)))
-    assert fenced(net) > 20
+    assert_tuned(between_fences(net), direct=15, im2col=5)
 
 
-def test_dense_layers_and_long_sums(fenced):
+def test_dense_layers_and_long_sums():
     net = Layers()
     for _ in range(24):
         x = net.input((1, 1, 1, net.pick(1, 7, 8, 16, 33, 128, 300)), net.pick(INT8, INT8, INT16))
@@ -99,11 +91,11 @@ def test_dense_layers_and_long_sums(fenced):
     net.output(net.conv(net.input((1, 1, 6, 8)), 1))  # constants shorter than a vector
     wide_apart = ir.Window((1, 3), dilation=(1, 40), padding=((0, 0), (80, 0)))
     net.output(net.conv(net.input((1, 1, 101, 48)), 6, wide_apart))
-    assert fenced(net) > 20
+    assert_tuned(between_fences(net), direct=31)
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_depthwise(fenced, seed):
+def test_depthwise(seed):
     net = Layers(seed)
     for _ in range(24):
         channels = net.pick(2, 3, 7, 8, 9, 16, 21, 64, 137)
@@ -117,10 +109,10 @@ def test_depthwise(fenced, seed):
         net.output(net.conv(net.input((1, 4, 4, 8)), 8, SAME, 8, **how))
     for kernel in (1, 32), (1, 43), (5, 5), (4, 7), (2, 40):
         net.output(net.conv(net.input((1, 6, 46, 9)), 9, ir.Window(kernel), 9))
-    assert fenced(net) > 20
+    assert_tuned(between_fences(net), depthwise=23)
 
 
-def test_every_kind_of_rescale(fenced):
+def test_every_kind_of_rescale():
     net = Layers()
     for _ in range(40):
         x = net.input((1, 1, net.pick(1, 3), 9), net.pick(INT8, INT16))
@@ -139,10 +131,10 @@ def test_every_kind_of_rescale(fenced):
         x, rescale = net.pick(*inputs), any_rescale(net, (), net.pick(*INTEGERS))
         centre = net.between(*ir.limits(x.dtype)) if x.dtype.itemsize == 1 else 0
         net.case(ir.Map(operand(0, x.dtype).rescale(rescale, centre)), x)
-    assert fenced(net) > 100
+    assert_tuned(between_fences(net), depthwise=15, direct=22, map=99)
 
 
-def test_pools(fenced):
+def test_pools():
     net = Layers()
     for _ in range(40):
         shape = net.pick(1, 2), net.between(1, 6), net.pick(1, 3, 9, 20), net.pick(1, 4, 9, 16, 35)
@@ -156,10 +148,10 @@ def test_pools(fenced):
     for width in 256, 257:  # the most bytes that 16 bits can add up
         total = ir.Pool("sum", ir.Window((1, width)), 127, net.rescale(1 / 1024, INT8))
         net.case(total, net.input((1, 1, width, 150)))
-    assert fenced(net) > 30
+    assert_tuned(between_fences(net), pool=42)
 
 
-def test_matrix_products(fenced):
+def test_matrix_products():
     net = Layers()
     for _ in range(24):
         dtype, batch, depth = net.pick(INT8, INT16), net.pick(1, 2), net.pick(1, 7, 8, 9, 24, 70)
@@ -169,10 +161,10 @@ def test_matrix_products(fenced):
         rescale = net.rescale(factor, dtype, wide=dtype == INT16, clamp=net.pick(True, False))
         rescale = net.pick(rescale, rescale, None) if dtype == INT8 else rescale
         net.case(ir.MatMul((net.zero_point(dtype), net.zero_point(dtype)), rescale), a, b)
-    assert fenced(net) > 40
+    assert_tuned(between_fences(net), matmul=24)
 
 
-def test_expressions_broadcasts_and_reductions(fenced):
+def test_expressions_broadcasts_and_reductions():
     net = Layers()
     for body, *operands in integer_expressions(net):
         net.case(ir.Map(body), *(net.input((net.pick(1, 2), 61), *kind) for kind in operands))
@@ -196,10 +188,16 @@ def test_expressions_broadcasts_and_reductions(fenced):
         net.case(ir.Map(clamped.cast(INT16)), x)
     for dtype in (INT8, UINT8, INT16) * 4:
         net.case(addition(net, dtype), net.input((50,), dtype), net.input((50,), dtype))
-    assert fenced(net) > 40
+    for shape, axes in ((3, 2, 61), (2,)), ((2, 5, 4), (1, 2)), ((1, 1, 7), (0, 1, 2)):
+        x, y = (net.input(shape, net.pick(INT8, UINT8, INT16)) for _ in range(2))
+        difference = operand(0, x.dtype).cast(INT32) - operand(1, y.dtype).cast(INT32)
+        net.case(ir.Reduce("sum", axes, difference, net.pick(None, net.rescale(0.01, INT8))), x, y)
+        net.case(ir.Reduce("max", axes, operand(0, x.dtype)), x)
+    ran = kernels(between_fences(net))  # short runs and inner axes are left to the portable kernels
+    assert (ran["helium.map"], ran["helium.reduce"]) == (56, 9)
 
 
-def test_movement(fenced):
+def test_movement():
     net = Layers()
     for dtype, width in (INT8, 5), (INT8, 37), (INT16, 8), (ir.FLOAT32, 3), (UINT8, 4):
         x = net.input((3, 4, width), dtype)
@@ -208,7 +206,7 @@ def test_movement(fenced):
         net.case(ir.Pad(((1, 0), (0, 2), net.pick((0, 0), (1, 2))), 7), x)
         net.case(ir.Concat(net.between(1, 2)), x, net.constant(x.shape, dtype), x)
         net.case(ir.Gather(net.between(0, 1)), x, net.input((4,), INT32, (-2, 9)))
-    fenced(net)
+    assert_tuned(between_fences(net), transpose=5, slice=5, pad=5, concat=5, gather=5)
 
 
 def addition(net, dtype):
@@ -240,7 +238,7 @@ def test_outputs_that_overlap_their_inputs():
                 x = net.conv(x, outputs, window, groups, gain=6, bias=99, zero_point=0)
         net.output(x)
         assert len(np.unique(ir.Interpreter(net.graph).run(net.draw())[0])) > 50
-        check(net, "cortex-m55", qemu(), calls=1)
+        assert not fallbacks(check(net, "cortex-m55", qemu(), calls=1))
 
 
 def network(seed):
@@ -268,7 +266,7 @@ def test_every_compiler_and_level(compiler):
     if compiler == "gcc":
         runners.append(qemu(compiler, "-O2 -fno-omit-frame-pointer -mcpu=cortex-m55+nofp"))
     generated = check(network(len(compiler)), "cortex-m85", *runners)
-    assert {"conv", "depthwise", "pointwise", "max_pool", "matmul"} <= set(kernels(generated))
+    assert_tuned(generated, direct=1, im2col=1, depthwise=1, pool=1, matmul=1, map=1)
 
 
 def test_a_build_that_keeps_its_data_base_in_r9_is_refused():

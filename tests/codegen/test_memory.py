@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from quantport import ir
-from quantport.codegen.memory import ALIGNMENT, Needs, Overlap, plan_memory, storage
+from quantport.codegen.memory import ALIGNMENT, Needs, Overlap, lay_out, storage
 
 
 def make(graph, size, *inputs):
@@ -24,7 +24,7 @@ def chain(*sizes):
 
 
 def plan_with(graph, *overlaps, scratch=0):
-    return plan_memory(graph, dict.fromkeys(graph.nodes, Needs(scratch, overlaps)))
+    return lay_out(graph, dict.fromkeys(graph.nodes, Needs(scratch, overlaps)))
 
 
 def test_a_chain_needs_its_largest_pair_and_the_scratch():
@@ -57,7 +57,7 @@ def test_a_buffer_read_twice_must_suit_both_inputs():
 def test_a_reshape_shares_its_bytes():
     graph = chain(64)
     graph.outputs = [ir.Port(graph.add(ir.Reshape((8, 8)), *graph.sources).output)]
-    assert plan_memory(graph, {}).size == 64
+    assert lay_out(graph, {}).size == 64
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -76,7 +76,7 @@ def test_live_buffers_meet_only_as_allowed(seed):
         options = [Overlap(), Overlap(0, -math.inf, -9), Overlap(0, 14, math.inf), Overlap(1)]
         needs[graph.nodes[-1]] = Needs(seed, [o for o in options if random.random() < 0.5])
     graph.outputs = [ir.Port(tensors[-1]), ir.Port(tensors[9])]
-    plan, owners = plan_memory(graph, needs), storage(graph)
+    plan, owners = lay_out(graph, needs), storage(graph)
 
     assert plan.lower_bound <= plan.size <= 1.5 * plan.lower_bound
     assert all(offset % ALIGNMENT == 0 for offset in plan.offsets.values())

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from quantport import QuantportError, ir
-from quantport.codegen.generator import INSTRUCTION_SETS, generate
 from quantport.engines import HostEngine, start_core
 from quantport.ir import INT8, INT16, INT32, operand
-from support.c_graphs import Layers, check, kernels, sanitized, strict
+from quantport.targets.cores import CORES
+from support.c_graphs import Layers, check, generated_for, sanitized, strict
 
 SAME = ir.Window((3, 3), padding=((1, 1), (1, 1)))
 STRICT = ["-Wall", "-Wextra", "-Werror"]
@@ -70,7 +70,7 @@ def test_scan(reverse, width):
 
 
 def test_a_scan_is_a_loop():
-    short, long = (generate(recurrence(n).graph, "net", "c").module.source for n in (10, 9000))
+    short, long = (generated_for(recurrence(n).graph, "c").module.source for n in (10, 9000))
     assert short.count("\n") == long.count("\n")
 
 
@@ -89,7 +89,7 @@ def test_chains_whose_outputs_overlap_their_inputs(target, seed):
         if net.pick(True, False, False):
             x = net.add(ir.Pool("max", ir.Window((2, 1), padding=((0, 1), (0, 0)))), x)
     net.output(x)
-    plan = check(net, target, sanitized()).program.plan
+    plan = check(net, target, sanitized()).program.plan.arena
     pairs = [(node.inputs[0], node.output) for node in net.graph.nodes]
     assert plan.size < max(a.nbytes + b.nbytes for a, b in pairs) + 2048
     assert any(-b.nbytes < plan.offsets[b] - plan.offsets[a] < a.nbytes for a, b in pairs)
@@ -105,9 +105,10 @@ def test_branches_run_in_the_order_that_needs_least_ram():
 
 def test_run_makes_one_call_for_each_step():
     net = small_network()
-    generated = generate(net.graph, "net", "cortex-m4")
-    assert kernels(generated) == ["conv", "depthwise", "conv", "map", "max_pool", "pad", "dense"]
-    measured = start_core(generated.module, "cortex-m4").measure([bytes(108)])
+    generated = generated_for(net.graph, "cortex-m4")
+    operations = [step.choice.operation for step in generated.program.steps]
+    assert operations == ["conv", "depthwise", "conv", "map", "max_pool", "pad", "dense"]
+    measured = start_core(generated.module, CORES["cortex-m4"]).measure([bytes(108)])
     assert len(measured.step_costs) == 7
 
 
@@ -115,11 +116,11 @@ def test_equal_functions_and_constants_are_written_once():
     net = Layers()
     x = net.input((1, 4, 4, 4))
     net.output(net.conv(x, 4, SAME))
-    once = generate(net.graph, "net", "cortex-m4").module.source
-    net.case(net.graph.nodes[0].op, x)
-    assert generate(net.graph, "net", "cortex-m4").module.source.count("static") == once.count(
-        "static"
-    )
+    counts = []
+    for _ in range(2):
+        net.case(net.graph.nodes[0].op, x)
+        counts.append(generated_for(net.graph, "cortex-m4").module.source.count("static"))
+    assert counts[0] == counts[1]
 
 
 def test_two_models_with_any_names_link_into_a_cpp_program(tmp_path):
@@ -128,7 +129,7 @@ def test_two_models_with_any_names_link_into_a_cpp_program(tmp_path):
         graph = small_network().graph
         graph.nodes = [ir.Node(n.op, n.inputs, n.outputs, nasty) for n in graph.nodes]
         graph.inputs = [ir.Port(graph.inputs[0].tensor, nasty, 0.1, -128, (0, 2, 3, 1))]
-        module = generate(graph, name, target).module
+        module = generated_for(graph, target, name).module
         assert module.source.isascii()
         assert "int8_t[1][6][6][3], channels last" in module.header
         command = ["gcc", "-std=c99", *STRICT, "-pedantic", "-c", module.write(tmp_path)]
@@ -152,23 +153,23 @@ def test_two_models_with_any_names_link_into_a_cpp_program(tmp_path):
 
 @pytest.mark.parametrize("compiler", [["arm-none-eabi-gcc"], ["clang", "--target=arm-none-eabi"]])
 def test_the_object_needs_no_library_and_has_no_variables(compiler, tmp_path):
-    source = generate(small_network().graph, "net", "cortex-m4").module.write(tmp_path)
+    source = generated_for(small_network().graph, "cortex-m4").module.write(tmp_path)
     flags = ["-mthumb", "-mcpu=cortex-m4", "-O2", "-ffreestanding", "-fbuiltin", *STRICT]
     subprocess.run([*compiler, *flags, "-c", source], cwd=tmp_path, check=True)
     listing = subprocess.check_output(["arm-none-eabi-nm", tmp_path / "net.o"], text=True)
     assert {line.split()[-2] for line in listing.splitlines()} <= {"T", "t", "r"}
 
 
-@pytest.mark.parametrize("target", INSTRUCTION_SETS)
+@pytest.mark.parametrize("target", ["c", *CORES])
 def test_the_same_graph_gives_the_same_files(target):
-    first, second = (generate(small_network().graph, "net", target).module for _ in range(2))
+    first, second = (generated_for(small_network().graph, target).module for _ in range(2))
     assert first == second
 
 
 @pytest.mark.parametrize("name", ["", "2fast", "my-model", "modèle", "a\n"])
 def test_a_name_must_be_an_identifier(name):
     with pytest.raises(QuantportError, match="not a C identifier"):
-        generate(small_network().graph, name, "c")
+        generated_for(small_network().graph, "c", name)
 
 
 @pytest.mark.parametrize("target", ["c", "cortex-m4"])
@@ -177,7 +178,7 @@ def test_4_bit_weights_take_half_a_byte_and_a_zero_bias_none(target, pixels):
     net = Layers()
     x = net.input((1, 1, pixels, 64))
     net.output(net.conv(x, 32, weights=(-8, 7), bias=0, zero_point=0, rescaled=False))
-    (step,) = generate(net.graph, "net", target).program.steps
+    (step,) = generated_for(net.graph, target).program.steps
     assert step.flash == 64 * 32 // 2
 
 
@@ -190,4 +191,4 @@ def test_a_tiny_model_fits_2_kb():
     x = net.add(add, net.input((1, 1, 3, 4)), net.constant((1, 1, 3, 4), INT8))
     net.output(net.conv(x, 5, clamp=True))
     module = check(net, "cortex-m4", strict("cortex-m4")).module
-    assert start_core(module, "cortex-m4").firmware.flash <= 2048
+    assert start_core(module, CORES["cortex-m4"]).firmware.flash <= 2048

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from quantport import ir
-from quantport.codegen.memory import plan_memory
+from quantport.codegen.memory import lay_out
 from quantport.codegen.schedule import schedule
 
 
@@ -24,7 +24,7 @@ def graph_of(*nodes):
 
 
 def peak(graph):
-    return plan_memory(graph, {}).lower_bound
+    return lay_out(graph, {}).lower_bound
 
 
 def is_ordered(nodes):

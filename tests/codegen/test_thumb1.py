@@ -6,7 +6,8 @@ import pytest
 from quantport import ir
 from quantport.engines import start_core
 from quantport.ir import INT8, INT16, INT32, UINT8
-from support.c_graphs import Layers, check, kernels, sanitized, strict
+from quantport.targets.cores import CORES
+from support.c_graphs import Layers, check, fallbacks, kernels, sanitized, strict
 
 CORE = "cortex-m0plus"
 HOST, M0 = sanitized(optimization="-O0"), strict(CORE)
@@ -15,12 +16,8 @@ SAME = ir.Window((3, 3), padding=((1, 1), (1, 1)))
 
 def quick(module, calls):
     """For runs too long for the strict engine."""
-    engine = start_core(module, CORE, "gcc", "-O1")
+    engine = start_core(module, CORES[CORE], "gcc", "-O1")
     return [engine.run(inputs) for inputs in calls]
-
-
-def routines(generated, stem):
-    return generated.module.source.count(f"void qp_{stem}_")
 
 
 def any_conv(net, x, outputs, window=None, groups=1):
@@ -54,7 +51,9 @@ def test_convolutions(seed):
         x = net.input(shape, net.pick(INT8, INT8, INT8, INT8, INT16))
         window = net.pick(ir.Window(), net.window(*shape[1:3]), net.window(*shape[1:3]))
         any_conv(net, x, groups * net.pick(1, 2, 3, 5, 9), window, groups)
-    assert routines(check(net, CORE, HOST, M0, calls=1), "product") > 4
+    ran = kernels(check(net, CORE, HOST, M0, calls=1))
+    assert ran["thumb1.paired"] > 6 and ran["thumb1.dense"] > 6
+    assert set(ran) == {"thumb1.paired", "thumb1.dense", "thumb1.depthwise"}
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -67,7 +66,7 @@ def test_depthwise(seed):
         x = net.input(shape, net.pick(INT8, INT8, INT8, INT16))
         any_conv(net, x, channels * net.pick(1, 1, 2, 3), window, channels)
     net.output(net.conv(net.input((1, 2, 22, 2)), 2, ir.Window((2, 15 + seed)), 2))
-    assert routines(check(net, CORE, HOST, M0, calls=1), "tiles") > 16
+    assert kernels(check(net, CORE, HOST, M0, calls=1)) == {"thumb1.depthwise": 21}
 
 
 def test_chains_whose_outputs_replace_their_inputs():
@@ -83,8 +82,9 @@ def test_chains_whose_outputs_replace_their_inputs():
             groups = 2 - channels % 2
             x = net.conv(x, groups * net.pick(2, 3, 4), window, groups, gain=3)
         net.output(x)
-    plan = (generated := check(net, CORE, quick, calls=1)).program.plan
-    steps = [step.node for step in generated.program.steps if step.name == "depthwise"]
+    plan = (generated := check(net, CORE, quick, calls=1)).program.plan.arena
+    steps = [x.node for x in generated.program.steps if x.choice.kernel == "thumb1.depthwise"]
+    assert not fallbacks(generated)
     assert any(plan.offsets[node.output] == plan.offsets[node.inputs[0]] for node in steps)
 
 
@@ -93,7 +93,7 @@ def test_depthwise_does_not_overtake_its_input():
     net = Layers()
     window = ir.Window((2, 1), (2, 1), padding=((12, 0), (0, 0)))
     net.output(net.conv(net.input((1, 12, 90, 4)), 4, window, 4))
-    check(net, CORE, quick, calls=1)
+    assert kernels(check(net, CORE, quick, calls=1)) == {"thumb1.depthwise": 1}
 
 
 def test_dense_layers():
@@ -102,7 +102,7 @@ def test_dense_layers():
         x = net.input((1, 1, 1, net.pick(1, 3, 4, 7, 16, 33, 70)), net.pick(INT8, INT8, INT16))
         any_conv(net, x, outputs)
     net.output(net.conv(net.constant((1, 1, 1, 5), INT8), 3))
-    assert set(kernels(check(net, CORE, HOST, M0))) == {"dense"}
+    assert kernels(check(net, CORE, HOST, M0)) == {"thumb1.dense": 26}
 
 
 def test_matrix_products():
@@ -112,7 +112,7 @@ def test_matrix_products():
         rescale = net.pick(None, *(net.rescale(0.002, dtype) for dtype in (INT8, INT16)))
         op = ir.MatMul((net.zero_point(INT8), net.zero_point(INT8)), rescale)
         net.case(op, net.input((batch, rows, depth)), net.input((batch, depth, columns)))
-    assert routines(check(net, CORE, HOST, M0), "sums") > 6
+    assert kernels(check(net, CORE, HOST, M0)) == {"thumb1.matmul": 7}
 
 
 def test_pools():
@@ -126,7 +126,9 @@ def test_pools():
     for width in 257, 258:  # the most that half a word can add up, and one more
         x = net.input((1, 1, width, 4), bounds=(127, 127))
         net.case(ir.Pool("sum", ir.Window((1, width)), -128), x)
-    check(net, CORE, HOST, M0)
+    generated = check(net, CORE, HOST, M0)
+    assert kernels(generated)["thumb1.pool"] == 11
+    assert all(x.output.shape[3] == 5 or x.inputs[0].shape[2] == 258 for x in fallbacks(generated))
 
 
 def test_pairs_of_extreme_inputs_and_weights():
@@ -141,7 +143,7 @@ def test_pairs_of_extreme_inputs_and_weights():
         rescale = ir.Rescale.by(np.ones(sums.size), INT8)
         net.case(ir.Conv(weight, -sums.ravel(), ir.Window(), 1, 0, rescale), x)
     generated = check(net, CORE, quick, inputs=[[inputs]])
-    assert routines(generated, "product") and routines(generated, "sums")
+    assert kernels(generated) == {"thumb1.paired": 1, "thumb1.dense": 1}
 
 
 def test_rescales_on_both_sides_of_their_steps():
@@ -160,7 +162,10 @@ def test_rescales_on_both_sides_of_their_steps():
             rescale = ir.Rescale(multipliers, shifts, INT8, zero_point, low, high)
             net.case(ir.Conv(np.ones((24, 1, 1, 1), INT8), bias, ir.Window(), 1, 0, rescale), x)
     ramp = np.arange(-128, 128, dtype=INT8).reshape(x.shape)
-    assert routines(check(net, CORE, quick, inputs=[[ramp]]), "product") > 24
+    assert kernels(check(net, CORE, quick, inputs=[[ramp]])) == {
+        "thumb1.paired": 28,
+        "thumb1.dense": 6,
+    }
 
 
 @pytest.mark.parametrize("pixels", [1, 7])
@@ -176,6 +181,7 @@ def test_4_bit_weights_take_half_the_flash(pixels):
         net.case(ir.Conv(weight, np.zeros(2, np.int64), ir.Window(), 1, 0, rescale), x)
     ends = [[np.full(x.shape, end, INT8) for x in net.ranges] for end in (-128, 127)]
     steps = check(net, CORE, quick, inputs=[net.draw(), *ends]).program.steps
+    assert {x.choice.kernel for x in steps} == {"thumb1.dense" if pixels == 1 else "thumb1.paired"}
     assert sum(step.flash for step in steps) < 0.7 * sum(s.node.op.weight.size for s in steps)
 
 
@@ -187,14 +193,14 @@ def test_sums_and_differences():
     for _ in range(6):
         net.case(any_sum(net), a, b)
     grid = np.meshgrid(*[np.arange(-128, 128, dtype=INT8)] * 2)
-    assert set(kernels(check(net, CORE, quick, inputs=[list(grid)]))) == {"add"}
+    assert set(kernels(check(net, CORE, quick, inputs=[list(grid)]))) == {"thumb1.add"}
 
     net = Layers()
     for size in 1, 2, 3, 9, 250, 1001:
         net.case(any_sum(net), net.input((size,)), net.input((size,)))
     for form, size in ({"multiplier": 2**30 + 1}, 9), ({"shift": 25}, 9), ({}, 1):
         net.case(any_sum(net, **form), net.input((9,)), net.input((size,)))
-    assert kernels(check(net, CORE, HOST, M0)).count("add") == 6
+    assert kernels(check(net, CORE, HOST, M0)) == {"thumb1.add": 6, "portable.map": 3}
 
 
 def test_long_products_call_no_library():
@@ -211,7 +217,7 @@ def test_long_products_call_no_library():
     for bias in 2**33, 2**46:
         net.output(net.conv(net.input((1, 1, 2, 3), INT16), 16, bias=bias))
     module = check(net, CORE, HOST, M0).module
-    assert "__aeabi_lmul" not in start_core(module, CORE, "gcc").firmware.symbols
+    assert "__aeabi_lmul" not in start_core(module, CORES[CORE], "gcc").firmware.symbols
 
 
 def test_strides_beyond_the_reach_of_an_offset():
@@ -224,7 +230,11 @@ def test_strides_beyond_the_reach_of_an_offset():
         x = net.input((1, 6, 700, channels))
         net.output(net.conv(x, 2, ir.Window((5, 2), (1, 140), (1, 90))))
     net.output(net.conv(net.input((1, 140, 12, 16)), 2, ir.Window((140, 1))))  # a loop to a row
-    check(net, CORE, quick, calls=1)
+    assert kernels(check(net, CORE, quick, calls=1)) == {
+        "thumb1.paired": 5,
+        "thumb1.depthwise": 2,
+        "thumb1.dense": 1,
+    }
 
 
 @pytest.mark.parametrize(
@@ -244,4 +254,8 @@ def test_every_compiler_and_level(compiler, optimization):
     net.case(ir.Pool("sum", SAME, 3, net.rescale(0.1, INT8)), y)
     net.case(ir.MatMul((1, -2)), net.input((1, 2, 3)), net.input((1, 3, 9)))
     net.case(any_sum(net), y, y)
-    check(net, CORE, strict(CORE, compiler, optimization), calls=1)
+    ran = {
+        name.removeprefix("thumb1.")
+        for name in kernels(check(net, CORE, strict(CORE, compiler, optimization), calls=1))
+    }
+    assert ran >= {"paired", "dense", "depthwise", "pool", "matmul", "add"}

@@ -11,7 +11,8 @@ from dataclasses import replace
 import pytest
 
 from quantport import QuantportError
-from quantport.engines import CORES, HostEngine, emulator, start_core, toolchain
+from quantport.engines import HostEngine, emulator, start_core, toolchain
+from quantport.targets.cores import CORES
 from support.c_modules import c_module
 from support.strict import run_sanitized, strict_core
 
@@ -37,7 +38,11 @@ SECOND = [struct.pack("<q", 2 * QUOTIENT), struct.pack("<f", 3.5), bytes([7] * 4
 
 
 def start(module, where, *options):
-    return HostEngine(module, *options) if where == "host" else start_core(module, where, *options)
+    return (
+        HostEngine(module, *options)
+        if where == "host"
+        else start_core(module, CORES[where], *options)
+    )
 
 
 def check(engine):
@@ -70,7 +75,7 @@ def test_gcc_needs_no_newlib(monkeypatch, tmp_path):
     )
     (tmp_path / toolchain.ARM_GCC).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    check(start_core(STATEFUL, "cortex-m0plus", "gcc", "-Os"))
+    check(start_core(STATEFUL, CORES["cortex-m0plus"], "gcc", "-Os"))
 
 
 @pytest.mark.parametrize("core", ["cortex-m0plus", "cortex-m4"])
@@ -95,7 +100,7 @@ def test_the_arena_starts_as_garbage_and_may_be_large(where):
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 def test_helium_runs(compiler):
     module = c_module("vst1q_u8(a + 16, vqaddq_n_u8(vld1q_u8(a), 250));", "#include <arm_mve.h>")
-    [output] = start_core(module, "cortex-m85", compiler).run([bytes(range(16))])
+    [output] = start_core(module, CORES["cortex-m85"], compiler).run([bytes(range(16))])
     assert list(output) == [min(value + 250, 255) for value in range(16)]
 
 
@@ -111,12 +116,12 @@ def test_helium_runs(compiler):
 )
 def test_a_fault_is_an_error(core, code):
     with pytest.raises(QuantportError, match=f"toy_run faulted .*{core}"):
-        start_core(c_module(code), core).run([bytes(16)])
+        start_core(c_module(code), CORES[core]).run([bytes(16)])
 
 
 @pytest.mark.parametrize("core", ["cortex-m4", "cortex-m55"])
 def test_an_endless_loop_is_an_error(core, monkeypatch):
-    engine = start_core(c_module("for (;;) {}"), core)
+    engine = start_core(c_module("for (;;) {}"), CORES[core])
     monkeypatch.setattr(emulator, "TIME_LIMIT", 0.3)
     with pytest.raises(QuantportError, match="did not finish"):
         engine.run([bytes(16)])
@@ -139,24 +144,22 @@ def test_missing_tools_say_how_to_get_them(monkeypatch):
     which = shutil.which
     monkeypatch.setattr(shutil, "which", lambda name: None if "qemu" in name else which(name))
     with pytest.raises(QuantportError, match="apt install qemu-system-arm"):
-        start_core(STATEFUL, "cortex-m55")
+        start_core(STATEFUL, CORES["cortex-m55"])
     monkeypatch.setenv("PATH", "")
     with pytest.raises(QuantportError, match="apt install gcc-arm-none-eabi"):
-        start_core(STATEFUL, "cortex-m4", "gcc")
+        start_core(STATEFUL, CORES["cortex-m4"], "gcc")
     monkeypatch.setitem(sys.modules, "ziglang", None)
     with pytest.raises(QuantportError, match="pip install ziglang"):
         HostEngine(STATEFUL)
 
 
-def test_unknown_names_list_the_known():
-    with pytest.raises(QuantportError, match="cortex-m33"):
-        start_core(STATEFUL, "cortex-m3")
+def test_an_unknown_compiler_lists_the_known():
     with pytest.raises(QuantportError, match="gcc, clang, zig"):
         HostEngine(STATEFUL, "icc")
 
 
 def test_qemu_ends_with_its_engine():
-    engine = start_core(STATEFUL, "cortex-m55")
+    engine = start_core(STATEFUL, CORES["cortex-m55"])
     process = engine.machine.child.process
     del engine
     gc.collect()

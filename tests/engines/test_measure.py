@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from quantport.engines import start_core
+from quantport.targets.cores import CORES
 from support.c_modules import c_module
 
 ZEROS = [bytes(16)]
@@ -40,7 +41,7 @@ M0_STEPS = ((3 + 1 + 3) + (7 * 10 - 1 + 2) + (1 + 2) + 1, 1 + (7 * 100 - 1 + 2) 
     ],
 )
 def test_costs_by_step(core, steps):
-    engine = start_core(TWO_LOOPS, core)
+    engine = start_core(TWO_LOOPS, CORES[core])
     measured = engine.measure(ZEROS)
     assert measured.instructions == 6 + 41 + 401
     assert measured.step_costs == steps
@@ -56,7 +57,7 @@ def test_a_tail_call_is_a_step_and_a_nested_call_is_not(core):
         outer="push {r3-r7, lr}; movs r1, #1; bl loop; movs r1, #1; bl loop; pop {r3-r7, pc}",
         loop=LOOP,
     )
-    measured = start_core(module, core).measure(ZEROS)
+    measured = start_core(module, CORES[core]).measure(ZEROS)
     first, second = measured.step_costs
     assert first < 100 < second
     assert (measured.instructions, measured.stack) == (5 + 6 + 2 * 5 + 401, 32)
@@ -64,7 +65,7 @@ def test_a_tail_call_is_a_step_and_a_nested_call_is_not(core):
 
 @pytest.mark.parametrize("core", ["cortex-m4", "cortex-m55"])
 def test_measuring_leaves_the_state(core):
-    engine = start_core(c_module("a[16]++;", init="a[16] = 0;", outputs=((16, 1),)), core)
+    engine = start_core(c_module("a[16]++;", init="a[16] = 0;", outputs=((16, 1),)), CORES[core])
     assert engine.run(ZEROS) == [b"\1"]
     assert engine.measure(ZEROS).step_costs == ()
     assert engine.run(ZEROS) == [b"\2"]
@@ -73,7 +74,7 @@ def test_measuring_leaves_the_state(core):
 @pytest.mark.parametrize("core", ["cortex-m0plus", "cortex-m55"])
 def test_flash_is_what_the_model_pulls_in(core):
     def flash(*code):
-        return start_core(c_module(*code), core).measure(ZEROS).flash
+        return start_core(c_module(*code), CORES[core]).measure(ZEROS).flash
 
     assert flash("", "const uint8_t unused[1000] = {1};") < 20
     assert 1000 < flash("a[16] = table[a[0]];", "static const uint8_t table[1000] = {1};") < 1050
@@ -83,6 +84,6 @@ def test_flash_is_what_the_model_pulls_in(core):
 @pytest.mark.parametrize("core", ["cortex-m7", "cortex-m33"])
 def test_a_borrowed_timing_model_is_named_and_knows_the_newer_fpu(core):
     module = assembled(toy_run="vmaxnm.f32 s0, s1, s2; vrinta.f32 s0, s0; bx lr")
-    measured = start_core(module, core).measure(ZEROS)
+    measured = start_core(module, CORES[core]).measure(ZEROS)
     assert measured.instructions == 3
     assert "timing model of the Cortex-M4" in measured.method

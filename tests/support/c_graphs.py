@@ -1,10 +1,14 @@
 """Builds IR graphs of many small layers, and checks generated C against the interpreter."""
 
+from collections import Counter
+
 import numpy as np
 
 from quantport import ir
-from quantport.codegen.generator import generate
-from support.strict import run_sanitized, strict_core
+from quantport.codegen.generator import INSTRUCTION_SETS, generate
+from quantport.engines import start_core
+from quantport.targets.cores import CORES
+from support.strict import WARNINGS, run_sanitized, strict_core
 
 
 class Layers:
@@ -98,6 +102,14 @@ class Layers:
         return [self.values(x.shape, x.dtype, self.ranges[x]) for x in self.ranges]
 
 
+def qemu(compiler="gcc", optimization="-O1"):
+    def run(module, calls):
+        engine = start_core(module, CORES["cortex-m55"], compiler, f"{optimization} {WARNINGS}")
+        return [engine.run(inputs) for inputs in calls]
+
+    return run
+
+
 def sanitized(compiler="gcc", optimization="-O1"):
     return lambda module, calls: run_sanitized(module, calls, compiler, optimization)
 
@@ -110,11 +122,19 @@ def strict(core, compiler="gcc", optimization="-O2"):
     return run
 
 
-def check(layers, target, *runners, calls=2, inputs=None):
+def instructions_of(target):
+    return INSTRUCTION_SETS[CORES[target].instruction_set if target in CORES else "portable"]
+
+
+def generated_for(graph, target, name="net", instructions=None):
+    return generate(graph, name, target, instructions or instructions_of(target))
+
+
+def check(layers, target, *runners, calls=2, inputs=None, instructions=None):
     """Every runner's outputs equal the interpreter's, bit for bit. Returns what was generated."""
     graph = layers.graph
     ir.verify(graph)
-    generated = generate(graph, "net", target)
+    generated = generated_for(graph, target, instructions=instructions)
     inputs = inputs or [layers.draw() for _ in range(calls)]
     interpreter = ir.Interpreter(graph)
     expected = [interpreter.run(call) for call in inputs]
@@ -130,7 +150,13 @@ def check(layers, target, *runners, calls=2, inputs=None):
 
 
 def kernels(generated):
-    return [step.name for step in generated.program.steps]
+    """How many steps each kernel computes."""
+    return Counter(step.choice.kernel for step in generated.program.steps)
+
+
+def fallbacks(generated):
+    """The nodes that the portable kernels compute."""
+    return [x.node for x in generated.program.steps if x.choice.kernel.startswith("portable")]
 
 
 def _bits(array):

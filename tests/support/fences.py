@@ -2,8 +2,9 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import partial
 
-from quantport.codegen.kernel import Code, InstructionSet, names
+from quantport.codegen.kernel import InstructionSet, names
 from quantport.codegen.syntax import ctype
 
 _FAR, _APART = 0x8800_0000, 0x10_0000
@@ -52,30 +53,39 @@ class Fenced(InstructionSet):
     fence below, and against the one above.
     """
 
-    def code(self, node, unit):
-        code = self.base.code(node, unit)
-        allow, enforce, move = (unit.function(name, *rest) for name, rest in _HELPERS.items())
-        read = [*zip(names("input", node.inputs), node.inputs, strict=True)]
-        read += code.constants.items()
-        arrays = [(f"const {ctype(x.dtype)}", name, x.nbytes) for name, x in read]
-        arrays.append((ctype(node.output.dtype), "output", node.output.nbytes))
-        arrays += [("void", "scratch", code.scratch)] * bool(code.scratch)
-        parameters = ", ".join(f"{kind} *{name}" for kind, name, _ in arrays)
-        unused = "".join(f"(void){name};\n" for _, name, _ in arrays)
-        kernel = unit.function(code.name, parameters, unused + code.body, "QP_STEP void")
+    def candidates(self, node, terms):
+        offered = self.base.candidates(node, terms)
+        best = terms.prices.cheapest(offered, lambda candidate: candidate.cost(node))
+        return [replace(best, emit=partial(_between_fences, best, node), scratch=0, overlaps=())]
 
-        lines = []
-        for above in False, True:
-            spans = [
-                (_FAR + n * _APART - above * (size + -size % 4), size)
-                for n, (_, _, size) in enumerate(arrays)
-            ]
-            regions = [_CODE, _STACK, *spans]
-            regions += [(0, 0)] * (_REGIONS - len(regions))
-            lines += [f"{allow}({n}, {at}u, {size});" for n, (at, size) in enumerate(regions)]
-            pointers = [f"(void *){at}u" for at, _ in spans]
-            for (name, x), pointer in zip(read, pointers, strict=False):
-                lines.append(f"{move}({pointer}, {name}, {x.nbytes});")
-            lines += [f"{enforce}(1);", f"{kernel}({', '.join(pointers)});", f"{enforce}(0);"]
-        lines.append(f"{move}(output, {pointers[len(read)]}, {node.output.nbytes});")
-        return Code(code.name, "\n".join(lines), code.constants)
+
+def fenced(base):
+    return Fenced({}, base.prices, base=base)
+
+
+def _between_fences(candidate, node, unit, rows):
+    allow, enforce, move = (unit.function(name, *rest) for name, rest in _HELPERS.items())
+    read = [*zip(names("input", node.inputs), node.inputs, strict=True)]
+    read += candidate.constants.items()
+    arrays = [(f"const {ctype(x.dtype)}", name, x.nbytes) for name, x in read]
+    arrays.append((ctype(node.output.dtype), "output", node.output.nbytes))
+    arrays += [("void", "scratch", candidate.scratch)] * bool(candidate.scratch)
+    parameters = ", ".join(f"{kind} *{name}" for kind, name, _ in arrays)
+    body = "".join(f"(void){name};\n" for _, name, _ in arrays) + candidate.emit(unit, rows)
+    kernel = unit.function(candidate.operation, parameters, body, "QP_STEP void")
+
+    lines = []
+    for above in False, True:
+        spans = [
+            (_FAR + n * _APART - above * (size + -size % 4), size)
+            for n, (_, _, size) in enumerate(arrays)
+        ]
+        regions = [_CODE, _STACK, *spans]
+        regions += [(0, 0)] * (_REGIONS - len(regions))
+        lines += [f"{allow}({n}, {at}u, {size});" for n, (at, size) in enumerate(regions)]
+        pointers = [f"(void *){at}u" for at, _ in spans]
+        for (name, x), pointer in zip(read, pointers, strict=False):
+            lines.append(f"{move}({pointer}, {name}, {x.nbytes});")
+        lines += [f"{enforce}(1);", f"{kernel}({', '.join(pointers)});", f"{enforce}(0);"]
+    lines.append(f"{move}(output, {pointers[len(read)]}, {node.output.nbytes});")
+    return "\n".join(lines)

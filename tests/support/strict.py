@@ -13,10 +13,11 @@ from capstone import arm
 from unicorn import arm_const
 from unicorn.unicorn_py3.unicorn import uclib
 
-from quantport.engines import CORES, Engine, toolchain
+from quantport.engines import Engine, toolchain
 from quantport.engines.firmware import STACK, link
 from quantport.engines.timing import PER_WORD
 from quantport.engines.unicorn import Unicorn
+from quantport.targets.cores import CORES
 
 WARNINGS = "-Wall -Wextra -Werror"
 NEEDS_ALIGNMENT = PER_WORD | {arm.ARM_INS_LDRD, arm.ARM_INS_STRD}

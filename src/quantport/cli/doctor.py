@@ -7,6 +7,7 @@ from platform import python_version
 
 from quantport.errors import QuantportError
 from quantport.targets import TARGETS
+from quantport.targets.cores import CORES
 from quantport.targets.extras import install_command, is_installed
 
 
@@ -24,7 +25,7 @@ def run(arguments: Namespace) -> int:
             from quantport.engines.readiness import tools_for
 
             try:
-                tools = ", ".join(tools_for(name))
+                tools = ", ".join(tools_for(CORES.get(name)))
             except QuantportError as error:
                 problem = str(error)
         elif target.extra:

@@ -1,4 +1,4 @@
-"""How a sum leaves its accumulator."""
+"""The epilogue of a kernel: the width of its accumulators, and their requantization in C."""
 
 import math
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Epilogue:
 
     @classmethod
     def of(cls, node: ir.Node, bound: int = 2**31 - 1) -> "Epilogue":
-        """For a node whose operator has a `rescale`."""
+        """The node's operator must have a `rescale`."""
         return cls(vars(node.op)["rescale"], node.output.dtype, bound)
 
     @classmethod
@@ -46,7 +46,7 @@ class Epilogue:
 
     @property
     def common(self) -> CommonShift | None:
-        """The rescale's fast form, if it has one."""
+        """The requantization with one shift for all channels, if it has such a form."""
         if self.rescale is None or self.accumulator != ir.INT32:
             return None
         return CommonShift.of(self.rescale.multiplier, self.rescale.shift, self.rescale.zero_point)

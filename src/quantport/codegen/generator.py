@@ -6,44 +6,38 @@ from typing import NamedTuple
 import numpy as np
 
 from quantport import ir
+from quantport.codegen.kernel import InstructionSet
 from quantport.codegen.kernels.dsp import DSP
 from quantport.codegen.kernels.helium import HELIUM
 from quantport.codegen.kernels.portable import PORTABLE
 from quantport.codegen.kernels.thumb1 import THUMB1
-from quantport.codegen.program import Program
+from quantport.codegen.plan import make_plan
+from quantport.codegen.program import CProgram
 from quantport.codegen.syntax import block, ctype, quoted, render
 from quantport.codegen.unit import Unit
 from quantport.engines import CModule
 from quantport.engines.engine import ARENA_ALIGNMENT
 from quantport.errors import QuantportError
 
-INSTRUCTION_SETS = {
-    "c": PORTABLE,
-    "cortex-m0plus": THUMB1,
-    "cortex-m4": DSP,
-    "cortex-m7": DSP,
-    "cortex-m33": DSP,
-    "cortex-m55": HELIUM,
-    "cortex-m85": HELIUM,
-}
+INSTRUCTION_SETS = {"portable": PORTABLE, "thumb1": THUMB1, "dsp": DSP, "helium": HELIUM}
 
 
 class Generated(NamedTuple):
     module: CModule
-    program: Program
+    program: CProgram
 
 
-def generate(graph: ir.Graph, name: str, target: str) -> Generated:
+def generate(graph: ir.Graph, name: str, target: str, instructions: InstructionSet) -> Generated:
+    """`target` only names the files' target in their comments."""
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise QuantportError(
             f"the name {name!r} is not a C identifier. Use letters, digits and underscores, "
             "and start with a letter."
         )
-    instructions = INSTRUCTION_SETS[target]
     unit = Unit(instructions.all_libraries)
-    program = Program(graph, instructions, unit)
-    ports = {"input": program.graph.inputs, "output": program.graph.outputs}
-    arena_size = max(1, -(-program.plan.size // ARENA_ALIGNMENT)) * ARENA_ALIGNMENT
+    program = CProgram(plan := make_plan(graph, instructions), unit)
+    ports = {"input": plan.graph.inputs, "output": plan.graph.outputs}
+    arena_size = max(1, -(-plan.arena.size // ARENA_ALIGNMENT)) * ARENA_ALIGNMENT
 
     calls = "\n".join(
         f"/* {quoted(step.node.layer)} */\nQP_LAYER({index}, {step.call.removesuffix(';')});"
@@ -58,7 +52,7 @@ def generate(graph: ir.Graph, name: str, target: str) -> Generated:
         block(f"{head}(void *arena)", f"uint8_t *memory = arena;\n{body or '(void)memory;'}")
         for head, body in bodies.items()
     ]
-    layers = [_string(step.node.layer or step.name) for step in program.steps]
+    layers = [_string(step.node.layer or step.choice.operation) for step in program.steps]
     values = {"name": name, "target": target, "layers": layers}
     spelling = {"layout": _layout, "real": _real, "limits": ir.limits}
     header = render("header.h.j2", **values, **spelling, arena_size=arena_size, ports=ports)

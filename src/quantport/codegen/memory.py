@@ -40,24 +40,25 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Arena:
     offsets: dict[Tensor, int]  # constants, and reshapes of them, have none
-    scratch: dict[Node, int]  # its offset, for each node that needs some
+    scratch: dict[Node, int]  # the offset of each node's scratch
     in_use: dict[Node, int]  # the fewest bytes that the node can run in, with all that is live
     size: int
-    lower_bound: int  # no plan for this order of these kernels is smaller
-    spans: dict[Tensor | Node, Span]  # a node's is that of its scratch
+    lower_bound: int  # no layout for this order of these kernels is smaller
+    spans: dict[Tensor | Node, Span]  # a node stands for its scratch
 
 
-Leeway = list[tuple[float, float]]  # ranges of the distance from one buffer's start to another's
+Distances = list[tuple[float, float]]  # closed ranges, from one buffer's start to another's
 
 
 @dataclass(eq=False)
-class _Buffer:
+class _Allocation:
     size: int
     first: int  # the times at which it is written, and last read
     last: int
-    neighbours: dict["_Buffer", Leeway] = field(default_factory=dict)  # those live with it
+    # The buffers that are live at the same time, with the distances at which they may overlap.
+    neighbours: dict["_Allocation", Distances] = field(default_factory=dict)
 
 
 def storage(graph: Graph) -> dict[Tensor, Tensor]:
@@ -69,11 +70,11 @@ def storage(graph: Graph) -> dict[Tensor, Tensor]:
     return owners
 
 
-def plan_memory(graph: Graph, needs: Mapping[Node, Needs]) -> Plan:
+def lay_out(graph: Graph, needs: Mapping[Node, Needs]) -> Arena:
     """States keep their place from run to run; a node may write to one's `current`."""
     end = len(graph.nodes) + 1
-    buffers = {x: _Buffer(_aligned(x.nbytes), 0, 0) for x in graph.sources}
-    scratch: dict[Node, _Buffer] = {}
+    buffers = {x: _Allocation(_aligned(x.nbytes), 0, 0) for x in graph.sources}
+    scratch: dict[Node, _Allocation] = {}
     for time, node in enumerate(graph.nodes, 1):
         if isinstance(node.op, Reshape):
             if node.inputs[0] in buffers:
@@ -83,9 +84,9 @@ def plan_memory(graph: Graph, needs: Mapping[Node, Needs]) -> Plan:
             if x in buffers:
                 buffers[x].last = time
         for x in node.outputs:
-            buffers.setdefault(x, _Buffer(_aligned(x.nbytes), time, time))
+            buffers.setdefault(x, _Allocation(_aligned(x.nbytes), time, time))
         if size := needs.get(node, Needs()).scratch:
-            scratch[node] = _Buffer(_aligned(size), time, time)
+            scratch[node] = _Allocation(_aligned(size), time, time)
     for x in [port.tensor for port in graph.outputs] + [state.current for state in graph.states]:
         if x in buffers:
             buffers[x].last = end
@@ -96,8 +97,8 @@ def plan_memory(graph: Graph, needs: Mapping[Node, Needs]) -> Plan:
         if overlaps := needs.get(node, Needs()).overlaps:
             live[time] -= _allow_overlaps(node, time, overlaps, buffers)
     placed = _search(every, max(live))
-    holders: list[tuple[Tensor | Node, _Buffer]] = [*buffers.items(), *scratch.items()]
-    return Plan(
+    holders: list[tuple[Tensor | Node, _Allocation]] = [*buffers.items(), *scratch.items()]
+    return Arena(
         offsets={x: placed[buffer] for x, buffer in buffers.items()},
         scratch={node: placed[buffer] for node, buffer in scratch.items()},
         in_use=dict(zip(graph.nodes, live[1:-1], strict=True)),
@@ -111,9 +112,9 @@ def _aligned(size: float) -> int:
     return math.ceil(size / ALIGNMENT) * ALIGNMENT
 
 
-def _connect(buffers: Sequence[_Buffer], end: int) -> list[int]:
+def _connect(buffers: Sequence[_Allocation], end: int) -> list[int]:
     """Makes neighbours of buffers that are live together. Returns the live bytes at each time."""
-    live: list[_Buffer] = []
+    live: list[_Allocation] = []
     totals, born = [], 0
     for time in range(end + 1):
         live = [buffer for buffer in live if buffer.last >= time]
@@ -127,7 +128,7 @@ def _connect(buffers: Sequence[_Buffer], end: int) -> list[int]:
 
 
 def _allow_overlaps(
-    node: Node, time: int, overlaps: Sequence[Overlap], buffers: Mapping[Tensor, _Buffer]
+    node: Node, time: int, overlaps: Sequence[Overlap], buffers: Mapping[Tensor, _Allocation]
 ) -> int:
     """Records where the node's output may lie. Returns the most bytes that this can save."""
     output, saving = buffers[node.output], 0
@@ -141,21 +142,21 @@ def _allow_overlaps(
             for position, other in enumerate(sources)
             if other is source
         ]
-        leeway = sorted(set.intersection(*each))
-        source.neighbours[output] = leeway
-        output.neighbours[source] = [(-high, -low) for low, high in leeway]
-        shared = (Overlap(0, *ends).shared(source.size, output.size) for ends in leeway)
+        distances = sorted(set.intersection(*each))
+        source.neighbours[output] = distances
+        output.neighbours[source] = [(-high, -low) for low, high in distances]
+        shared = (Overlap(0, *ends).shared(source.size, output.size) for ends in distances)
         saving += max(shared, default=0)
     return min(saving, output.size)
 
 
-def _search(buffers: Sequence[_Buffer], lower_bound: int) -> dict[_Buffer, int]:
-    """Tries a few orders of placing. After each try, what ended up on top goes first."""
+def _search(buffers: Sequence[_Allocation], lower_bound: int) -> dict[_Allocation, int]:
+    """Tries a few orders of placing. After each try, the buffers on top go first."""
     backward = list(reversed(buffers))
     tries = []
     for order in (backward, sorted(backward, key=lambda b: -b.size), list(buffers)):
         for _ in range(_RETRIES):
-            placed: dict[_Buffer, int] = {}
+            placed: dict[_Allocation, int] = {}
             for buffer in order:
                 placed[buffer] = _lowest_offset(buffer, placed)
             if _top(placed) <= lower_bound:
@@ -165,18 +166,18 @@ def _search(buffers: Sequence[_Buffer], lower_bound: int) -> dict[_Buffer, int]:
     return min(tries, key=_top)
 
 
-def _top(placed: Mapping[_Buffer, int]) -> int:
+def _top(placed: Mapping[_Allocation, int]) -> int:
     return max((offset + buffer.size for buffer, offset in placed.items()), default=0)
 
 
-def _lowest_offset(buffer: _Buffer, placed: Mapping[_Buffer, int]) -> int:
+def _lowest_offset(buffer: _Allocation, placed: Mapping[_Allocation, int]) -> int:
     barred: list[tuple[float, float]] = []  # closed ranges of offsets
-    for other, leeway in buffer.neighbours.items():
+    for other, distances in buffer.neighbours.items():
         if (start := placed.get(other)) is None:
             continue
         first: float = start - buffer.size + 1
         last = start + other.size - 1
-        for low, high in sorted((start - high, start - low) for low, high in leeway):
+        for low, high in sorted((start - high, start - low) for low, high in distances):
             barred.append((first, min(last, low - 1)))
             first = max(first, high + 1)
         barred.append((first, last))

@@ -6,7 +6,6 @@ from the state that the first left. Results are kept as checksums and inputs as 
 that the test's flash does not grow with the tensors.
 """
 
-import re
 import zlib
 from hashlib import shake_128
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quantport import ir
-from quantport.codegen.program import Program
+from quantport.codegen.program import CProgram
 from quantport.codegen.syntax import render
 
 RUNS = 2
@@ -30,7 +29,7 @@ class Check(NamedTuple):
     checksum: int
 
 
-def self_test(graph: ir.Graph, program: Program, name: str) -> str:
+def self_test(graph: ir.Graph, program: CProgram, name: str) -> str:
     """The text that follows the model's source. `program` is the one made from `graph`."""
     for bound in INTEGER_BOUNDS:
         patterns = [_pattern(port, seed, bound) for seed, port in enumerate(graph.inputs)]
@@ -60,7 +59,7 @@ def _pattern(port: ir.Port, seed: int, bound: int) -> np.ndarray:
 
 
 def _checks(
-    graph: ir.Graph, program: Program, name: str, patterns: list[np.ndarray]
+    graph: ir.Graph, program: CProgram, name: str, patterns: list[np.ndarray]
 ) -> tuple[list[list[Check]], list[Check]]:
     """What must hold after each step of the first run, and at the end of the second."""
     pairs = zip(graph.inputs, patterns, strict=True)
@@ -71,9 +70,8 @@ def _checks(
     traced, computed = interpreter.trace(first), graph.producers()
     unchecked, steps = dict(program.unit.constants), []
     for step in program.steps:
-        code = "".join([step.call, *program.unit.definitions(step.call)])
-        used = dict.fromkeys(re.findall(r"\b(qp_\w+)\.values", code))
-        steps.append([_check(f"{x}.values", unchecked.pop(x)) for x in used if x in unchecked])
+        used = [x for x in program.unit.uses(step.call) if x in unchecked]
+        steps.append([_check(f"{x}.values", unchecked.pop(x)) for x in used])
         # The program's own copies, to outputs and states, are not in the graph. The end shows them.
         steps[-1] += [
             _check(program.pointer(x), traced[x]) for x in step.node.outputs if x in computed

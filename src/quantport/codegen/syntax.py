@@ -4,6 +4,7 @@ import json
 import math
 import re
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import numpy as np
@@ -62,3 +63,8 @@ _TEMPLATES.filters.update(ctype=ctype, number=number, plus=plus, quoted=quoted)
 def render(template: str, **values: object) -> str:
     """`template` is a path from this folder or from `kernels`."""
     return _TEMPLATES.get_template(template).render(values)
+
+
+def macros(template: str) -> Any:
+    """The macros of a template, as attributes that return text."""
+    return _TEMPLATES.get_template(template).module

@@ -16,7 +16,7 @@ _BYTES_PER_LINE = 24
 
 
 class Unit:
-    """Holds helpers, constants and functions, and prints once each that the code uses.
+    """Holds helpers, constants and functions, and prints each one that the code uses once.
 
     Their names all start with `qp_` or `QP_`, and mentioning one is enough to have it printed.
     A library is a C file of helpers, in which a blank line ends each.
@@ -24,13 +24,12 @@ class Unit:
 
     def __init__(self, libraries: Iterable[str]) -> None:
         self.constants: dict[str, np.ndarray] = {}
-        self._texts: dict[str, str] = {}
+        self._texts: dict[str, str] = {}  # of the helpers and the functions
         self._names: dict[Hashable, str] = {}
         self._counts: Counter[str] = Counter()
         for library in libraries:
-            for helper in (
-                (HERE / "kernels" / library).read_text(encoding="utf-8").strip().split("\n\n")
-            ):
+            text = (HERE / "kernels" / library).read_text(encoding="utf-8")
+            for helper in text.strip().split("\n\n"):
                 self._texts |= dict.fromkeys(_DEFINED.findall(helper), helper)
 
     def function(self, stem: str, parameters: str, body: str, kind: str = "static void") -> str:
@@ -43,26 +42,29 @@ class Unit:
     def constant(self, stem: str, data: np.ndarray) -> str:
         """Defines an array in flash, unless the same one exists, and returns a pointer to it."""
         name = self._name(stem, (data.dtype, data.tobytes()))
-        if name not in self._texts:
-            self.constants[name] = data
-            self._texts[name] = _array(name, data.ravel())
+        self.constants.setdefault(name, data)
         return f"{name}.values"
 
-    def definitions(self, code: str) -> list[str]:
-        """All that `code` uses, each before its own uses."""
-        found: dict[str, None] = {}
+    def uses(self, code: str) -> list[str]:
+        """The names of all that `code` needs, each before its own users."""
+        found: dict[str, str] = {}  # by text, since a helper may define several names
         seen: set[str] = set()
 
         def visit(user: str) -> None:
             for name in _NAME.findall(_COMMENT.sub("", user)):
-                text = self._texts.get(name)
-                if text and text not in seen:
+                if name in self.constants:
+                    found[name] = name
+                elif (text := self._texts.get(name)) and text not in seen:
                     seen.add(text)
                     visit(text)
-                    found[text] = None
+                    found[text] = name
 
         visit(code)
-        return list(found)
+        return list(found.values())
+
+    def definitions(self, code: str) -> list[str]:
+        names = self.uses(code)
+        return [self._texts.get(x) or _array(x, self.constants[x].ravel()) for x in names]
 
     def _name(self, stem: str, key: Hashable) -> str:
         if key not in self._names:
@@ -76,9 +78,9 @@ def _array(name: str, data: np.ndarray) -> str:
     members = [f"{ctype(data.dtype)} values[{data.size}]", "uint32_t alignment"]
     if data.dtype.kind == "f":
         members, data = [f"uint32_t bits[{data.size}]", members[0]], data.view(np.uint32)
-    spelling = "{:#010x}," if data.dtype == np.uint32 else "{},"
-    items = list(map(spelling.format, data.tolist()))
+    spelling, items = "%#010x," if data.dtype == np.uint32 else "%d,", data.tolist()
     width = max(_BYTES_PER_LINE // data.itemsize, 4)
-    rows = (INDENT + "".join(items[at : at + width]) for at in range(0, len(items), width))
+    lines = (tuple(items[at : at + width]) for at in range(0, len(items), width))
+    rows = (INDENT + spelling * len(line) % line for line in lines)
     head = f"static const union {{ {'; '.join(members)}; }} {name} QP_WEIGHTS = {{{{"
     return "\n".join(chain([head], rows, ["}};"]))

@@ -8,6 +8,8 @@ import numpy as np
 from quantport import ir
 from quantport.codegen.kernel import may_alias
 from quantport.codegen.memory import Overlap
+from quantport.codegen.rows import Rows, crop, row_axis
+from quantport.codegen.syntax import plus
 
 
 @dataclass(frozen=True)
@@ -46,23 +48,38 @@ class Axis:
 
 @dataclass(frozen=True)
 class Geometry:
-    input: ir.Tensor
-    output: ir.Tensor
+    node: ir.Node
     batch: int
     y: Axis
     x: Axis
 
+    is_flat: bool  # the window is a single pixel, so all pixels count as one row
+    first_pixel: int = 0  # of a cropped output, within an image of the whole one
+
     @classmethod
-    def of(cls, window: ir.Window, node: ir.Node) -> "Geometry":
-        """Where the window is a single pixel, all pixels are one row."""
-        source, result = node.inputs[0], node.output
-        if window == replace(ir.Window(), dilation=window.dilation):
+    def of(cls, node: ir.Node, may_flatten: bool = True) -> "Geometry":
+        source, result, window = node.inputs[0], node.output, vars(node.op)["window"]
+        if may_flatten and window == replace(ir.Window(), dilation=window.dilation):
             pixels = math.prod(source.shape[:3])
-            return cls(source, result, 1, Axis(1, 1), Axis(pixels, pixels))
+            return cls(node, 1, Axis(1, 1), Axis(pixels, pixels), True)
         before = [padding[0] for padding in window.padding]
         steps = window.kernel, window.stride, window.dilation
         y, x = map(Axis, source.shape[1:3], result.shape[1:3], *steps, before)
-        return cls(source, result, source.shape[0], y, x)
+        return cls(node, source.shape[0], y, x, False)
+
+    def crop(self, rows: Rows) -> "Geometry":
+        if rows is None or (axis := row_axis(self.node)) is None:
+            return self
+        first = rows.start * (0, self.output.shape[2], 1)[axis]
+        return replace(self.of(crop(self.node, rows), self.is_flat), first_pixel=first)
+
+    @property
+    def input(self) -> ir.Tensor:
+        return self.node.inputs[0]
+
+    @property
+    def output(self) -> ir.Tensor:
+        return self.node.output
 
     @property
     def channels(self) -> int:
@@ -74,14 +91,20 @@ class Geometry:
 
     @property
     def pixels(self) -> int:
-        """Of the output."""
+        """The number of output pixels."""
         return self.batch * self.y.outputs * self.x.outputs
+
+    @property
+    def pixel_index(self) -> str:
+        """C for the place of pixel (`y`, `x`) in its image. A flat `x` runs through all images."""
+        area = math.prod(self.output.shape[1:3])
+        return f"(y * {self.x.outputs} + x) % {area}{plus(self.first_pixel)}"
 
     def overlaps(self, strip: int = 1, *, buffered: bool = False) -> list[Overlap]:
         """Where the output may lie, for a kernel that loops with `each_strip` of windows.c.j2.
 
-        That takes `strip` pixels of a row at a time, and runs backward if the output starts after
-        the input. A `buffered` kernel reads all that a strip needs before it writes any of it.
+        That loop takes `strip` pixels of a row at a time, and runs backward if the output starts
+        after the input. A `buffered` kernel reads all of a strip's input before it writes.
         """
         if not may_alias(self.input, self.output):
             return []
@@ -109,8 +132,8 @@ class Geometry:
         ]
 
 
-def lying(node: ir.Node) -> ir.Node:
-    """A convolution down a single column is the same along a row, which kernels are made for."""
+def column_as_row(node: ir.Node) -> ir.Node:
+    """A convolution down a single column is the same along a row, where kernels are fast."""
     op = node.op
     if not isinstance(op, ir.Conv) or node.inputs[0].shape[2] > 1 or any(op.window.padding[1]):
         return node

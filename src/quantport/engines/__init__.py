@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401 (every import is an export)
 
+from quantport.engines.core import Core
 from quantport.engines.core_engine import CoreEngine, Measurement, start_core
-from quantport.engines.cores import CORES, Core
 from quantport.engines.engine import CModule, Engine
 from quantport.engines.host import HostEngine

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from quantport.engines import toolchain
-from quantport.engines.cores import CORES, Core
+from quantport.engines.core import Core
 from quantport.engines.emulator import Emulator
 from quantport.engines.engine import CModule, Engine
 from quantport.engines.firmware import STACK, Firmware, link
-from quantport.errors import QuantportError
 
 _PAINT = bytes.fromhex("9be1a7c5")
 
@@ -70,7 +69,7 @@ class CoreEngine(Engine):
 
 
 def start_core(
-    module: CModule, core_name: str, compiler: str | None = None, optimization: str = "-O2"
+    module: CModule, core: Core, compiler: str | None = None, optimization: str = "-O2"
 ) -> CoreEngine:
     """Builds a module and starts it on an emulator.
 
@@ -81,9 +80,6 @@ def start_core(
     from quantport.engines.qemu import Qemu
     from quantport.engines.unicorn import Unicorn
 
-    if core_name not in CORES:
-        raise QuantportError(f"Unknown core {core_name!r}. Use one of {', '.join(CORES)}.")
-    core = CORES[core_name]
     compiler = compiler or toolchain.default_cross_compiler()
     firmware = link(module, core, compiler, optimization)
     machine = (

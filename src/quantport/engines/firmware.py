@@ -10,7 +10,7 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 
 from quantport.engines import toolchain
-from quantport.engines.cores import Core
+from quantport.engines.core import Core
 from quantport.engines.engine import CModule, generated_code_error
 from quantport.errors import QuantportError
 

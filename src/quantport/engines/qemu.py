@@ -8,7 +8,7 @@ import struct
 from itertools import pairwise
 
 from quantport.engines import toolchain
-from quantport.engines.cores import Core
+from quantport.engines.core import Core
 from quantport.engines.emulator import RunCost, time_limit
 from quantport.engines.engine import generated_code_error
 from quantport.engines.firmware import FLASH, RAM, Firmware

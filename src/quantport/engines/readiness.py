@@ -1,16 +1,15 @@
-"""Tries the tools that running C for a target needs."""
+"""Tries the tools that run C on a core or, without one, on this machine."""
 
 from importlib.util import find_spec
 
 from quantport.engines import toolchain
-from quantport.engines.cores import CORES
+from quantport.engines.core import Core
 from quantport.engines.qemu import QEMU, find_qemu
 from quantport.errors import QuantportError
 
 
-def tools_for(target: str) -> list[str]:
+def tools_for(core: Core | None) -> list[str]:
     """The compiler and any emulator that would be used. Raises if one is missing or broken."""
-    core = CORES.get(target)
     if core:
         command = toolchain.cross_compiler(toolchain.default_cross_compiler(), core)
     else:

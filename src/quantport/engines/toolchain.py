@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from platformdirs import user_cache_path
 
 from quantport.engines import process
-from quantport.engines.cores import Core
+from quantport.engines.core import Core
 from quantport.errors import QuantportError, temporary_folder_error
 
 COMPILERS = ("gcc", "clang", "zig")

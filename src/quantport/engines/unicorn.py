@@ -9,7 +9,7 @@ from unicorn import arm_const
 from unicorn.unicorn_py3 import Uc  # `unicorn.Uc` is this too, but has the types of Python 2
 
 from quantport.engines import timing
-from quantport.engines.cores import Core
+from quantport.engines.core import Core
 from quantport.engines.emulator import RunCost, time_limit
 from quantport.engines.engine import generated_code_error
 from quantport.engines.firmware import FLASH, RAM, STACK, Firmware

@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from quantport.errors import QuantportError
+from quantport.targets.cores import CORES
 
 if TYPE_CHECKING:
     from quantport.targets.interface import Build, Request
@@ -39,12 +40,7 @@ VELA_OPTIONS = ("system_config", "memory_mode", "vela_config")
 TARGETS = {
     "reference": Target("targets.reference", "the integer IR as text, run by NumPy"),
     "c": Target("targets.c", "portable C99, run on this machine"),
-    "cortex-m0plus": Target("targets.c", "C for Cortex-M0+, run on Unicorn"),
-    "cortex-m4": Target("targets.c", "C with DSP kernels for Cortex-M4, run on Unicorn"),
-    "cortex-m7": Target("targets.c", "C with DSP kernels for Cortex-M7, run on Unicorn"),
-    "cortex-m33": Target("targets.c", "C with DSP kernels for Cortex-M33, run on Unicorn"),
-    "cortex-m55": Target("targets.c", "C with Helium kernels for Cortex-M55, run on QEMU"),
-    "cortex-m85": Target("targets.c", "C with Helium kernels for Cortex-M85, run on QEMU"),
+    **{name: Target("targets.c", core.summary) for name, core in CORES.items()},
     "onnx": Target("pytorch.exporters.onnx", "QDQ ONNX, run by ONNX Runtime", extra="onnx"),
     "executorch": Target(
         "pytorch.exporters.executorch", "a .pte for the stock runtime", extra="executorch"

@@ -4,13 +4,14 @@ from itertools import accumulate
 from typing import Any
 
 from quantport import ir
-from quantport.codegen.memory import Plan, storage
+from quantport.codegen.memory import storage
+from quantport.codegen.plan import Plan
 from quantport.targets.interface import Buffer
 
 
-def buffers_of(graph: ir.Graph, plan: Plan) -> list[Buffer]:
+def buffers_of(plan: Plan) -> list[Buffer]:
     """For a build whose steps are the graph's nodes, but for its reshapes."""
-    owners = storage(graph)
+    graph, owners = plan.graph, storage(plan.graph)
     roles: dict[Any, tuple[str, Any]] = {
         x: (node.layer, "activation") for node in graph.nodes for x in node.outputs
     }
@@ -25,6 +26,6 @@ def buffers_of(graph: ir.Graph, plan: Plan) -> list[Buffer]:
 
     return [
         Buffer(*roles[holder], span.offset, span.size, step(span.first), step(span.last))
-        for holder, span in plan.spans.items()
+        for holder, span in plan.arena.spans.items()
         if holder not in owners and span.size
     ]

@@ -5,10 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from quantport.codegen.generator import generate
+from quantport.codegen.generator import INSTRUCTION_SETS, generate
 from quantport.codegen.self_test import self_test
 from quantport.engines import CoreEngine, Engine, HostEngine, start_core
 from quantport.targets.arena import buffers_of
+from quantport.targets.cores import CORES
 from quantport.targets.integer import IntegerBuild
 from quantport.targets.interface import Costs, LayerCost
 
@@ -16,14 +17,14 @@ from quantport.targets.interface import Costs, LayerCost
 class CBuild(IntegerBuild):
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.target = self.request.target
-        self.module, self.program = generate(self.graph, self.name, self.target)
+        target = self.request.target
+        self.core = CORES.get(target)
+        instructions = INSTRUCTION_SETS[self.core.instruction_set if self.core else "portable"]
+        self.module, self.program = generate(self.graph, self.name, target, instructions)
 
     @cached_property
     def engine(self) -> Engine:
-        if self.target == "c":
-            return HostEngine(self.module)
-        return start_core(self.module, self.target)
+        return start_core(self.module, self.core) if self.core else HostEngine(self.module)
 
     def execute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         results = self.engine.run([x.tobytes() for x in inputs])
@@ -46,17 +47,17 @@ class CBuild(IntegerBuild):
 
     def costs(self, measure: bool) -> Costs:
         layers = [
-            LayerCost(step.node.layer, step.name, step.node.macs, step.flash, step.ram)
+            LayerCost(step.node.layer, step.choice.operation, step.node.macs, step.flash, step.ram)
             for step in self.program.steps
         ]
         known = Costs(
             "RAM and MACs are exact. Flash and speed are measured by building for a Cortex-M core.",
             layers,
-            buffers=buffers_of(self.program.graph, self.program.plan),
+            buffers=buffers_of(self.program.plan),
             ram=self.module.arena_size,
-            ram_lower_bound=self.program.plan.lower_bound,
+            ram_lower_bound=self.program.plan.arena.lower_bound,
         )
-        if not measure or self.target == "c":
+        if not measure or not self.core:
             return known
         assert isinstance(self.engine, CoreEngine)
         # Every bit pattern is a valid integer, but not a valid float or a likely index.

@@ -29,9 +29,6 @@ class VelaBuffer(NamedTuple):
     region: int
 
 
-Buffer = VelaBuffer  # TEMPORARY
-
-
 class Operation(NamedTuple):
     layer: str
     kind: str

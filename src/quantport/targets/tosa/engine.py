@@ -1,7 +1,6 @@
 """Arm's TOSA reference model. It can crash, so it runs in a child process, which builds share."""
 
 from pathlib import Path
-from types import SimpleNamespace  # TEMPORARY
 
 import numpy as np
 
@@ -22,6 +21,3 @@ def run_reference_model(flatbuffer: bytes, inputs: list[np.ndarray]) -> list[byt
             "'reference' computes the same numbers without it. It printed:\n"
             + "\n".join(lines[-6:])
         ) from None
-
-
-REFERENCE_MODEL = SimpleNamespace(run=run_reference_model)  # TEMPORARY

@@ -1,9 +1,27 @@
 """Depthwise convolution, a channel at a time.
 
 The channel is first copied to a padded int16 plane. Neighbours in a row then share a word, so
-SMLAD takes two taps at once; no loop tests for padding; and the output can replace the input.
+SMLAD takes two taps at once, no loop tests for padding, and the output can replace the input.
+A tile is up to eight outputs. For a row of three taps, at a stride of one, it starts like this:
+
+    ldr    w, [weights]
+    sxtb16 w01, w                   taps 0 and 1
+    sxtb16 w12, w, ror #8           taps 1 and 2
+    ldr    x, [plane]               columns 0 and 1
+    smlad  s0, x, w01, s0
+    smlatb s1, x, w01, s1           output 1 starts in the top half
+    ldr    x, [plane, #4]           columns 2 and 3
+    smlabt s0, x, w12, s0
+    smlad  s1, x, w12, s1
+    smlad  s2, x, w01, s2
+    smlatb s3, x, w01, s3
+
+Each channel has a record, a word to a cell. From its low byte, a row of three is taps 0, 1, 1, 2:
+
+    | bias | row 0 | row 1 | row 2 | multiplier |
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import product
@@ -12,56 +30,94 @@ from typing import NamedTuple
 import numpy as np
 
 from quantport import ir
+from quantport.codegen.asm.dsp import DspRoutine
+from quantport.codegen.asm.instruction import Register
+from quantport.codegen.asm.routine import Pointer
+from quantport.codegen.cost import Cost, Prices
 from quantport.codegen.epilogue import Epilogue, folded_bias
-from quantport.codegen.kernel import Code
-from quantport.codegen.kernels.dsp.finish import Finish
-from quantport.codegen.kernels.dsp.registers import Value
-from quantport.codegen.kernels.dsp.routine import Pointer, Routine, cheapest
+from quantport.codegen.kernel import Candidate, Terms
+from quantport.codegen.kernels.dsp.requantize import DspRequantizer
 from quantport.codegen.memory import Overlap
+from quantport.codegen.rows import Rows
 from quantport.codegen.syntax import render
 from quantport.codegen.unit import Unit
+from quantport.codegen.weights import ChannelRecords
 from quantport.codegen.windows import Axis, Geometry
 
 _MOST_SUMS = 8
 _WIDEST_PIECE = 16  # taps of a kernel's row that are unrolled
 _COPIES = (4, 8, 12, 16, 24)
+_MARGIN = 0.03  # for the errors of `DspDepthwise.estimate`
 
 
-class Tile(NamedTuple):
+class DepthwiseTile(NamedTuple):
     rows: int
     columns: int
     kernel_rows: int  # unrolled
     copies: int = 8  # unrolled, in filling the plane
 
 
-def depthwise(op: ir.Conv, node: ir.Node, unit: Unit) -> Code | None:
-    x, result, epilogue = node.inputs[0], node.output, Epilogue.of_conv(op, node)
-    g, finish = Geometry.of(op.window, node), Finish.of_conv(op, node)
-    if not (1 < op.groups == g.channels and finish):
-        return None
-    plane = Plane(g.y, g.x, g.channels, g.output_channels, x.dtype.itemsize, finish)
-    routine = plane.routine(_best_tile(plane, g.batch)).define(unit, "planes")
-    body = render("dsp/depthwise.c.j2", op=op, g=g, plane=plane, routine=routine)
-    weights = plane.pack(op.weight[..., 0], folded_bias(op), finish.table(epilogue, len(op.weight)))
+class Multiplication(NamedTuple):
+    column: int  # of the output that it adds to
+    pair: int  # which of the two in the word of weights
+    halves: tuple[str, ...]  # of the pixels and the weights, for one product. Empty for both.
+
+
+def depthwise(op: ir.Conv, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
+    x, result, g = node.inputs[0], node.output, Geometry.of(node)
+    if not (1 < op.groups == g.channels and (requantizer := DspRequantizer.of_conv(op, node))):
+        return
+    sizes = g.channels, g.output_channels, x.dtype.itemsize
+    kernel = DspDepthwise(g.y, g.x, *sizes, requantizer, terms.shared)
+    calls = g.batch * g.channels // kernel.planes
+    factors = requantizer.table(Epilogue.of_conv(op, node), len(op.weight))
+    parameters = np.column_stack([folded_bias(op).astype("<u4"), factors])
+    records = ChannelRecords(kernel.pack(op.weight[..., 0]), parameters, terms.shared)
+
+    def emit(unit: Unit, rows: Rows) -> str:
+        part = g.crop(rows)
+        cropped = replace(kernel, y=part.y, x=part.x)
+        routine = _tuned(cropped, calls, terms.prices).define(unit, "planes")
+        values = {"routine": routine, "records": records, "plane_words": cropped.nbytes // 4}
+        return render("dsp/depthwise.c.j2", op=op, g=part, **values)
+
     in_place = (x.shape[3], x.dtype) == (result.shape[3], result.dtype)
     in_place &= g.batch == 1 or result.size <= x.size
-    return Code("depthwise", body, {"weights": weights}, plane.nbytes, [Overlap()] * in_place)
+    yield Candidate(
+        "dsp.depthwise",
+        "depthwise",
+        _tuned(kernel, calls, terms.prices).cost(calls),
+        emit,
+        records.constants,
+        kernel.nbytes + 4 * records.words * kernel.multiplier * terms.shared,
+        [Overlap()] * in_place,
+    )
 
 
 @dataclass(frozen=True)
-class Plane:
-    """Its routine takes an image, the packed weights, the output and the plane."""
+class DspDepthwise:
+    """The routine takes an image, the records, the output and the plane."""
 
     y: Axis
     x: Axis
     channels: int
     output_channels: int
     itemsize: int  # of the input
-    finish: Finish
+    requantizer: DspRequantizer
+    shared: bool
 
     @property
+    def planes(self) -> int:
+        """The input channels of one call. With shared weights, C joins each record in between."""
+        return 1 if self.shared else self.channels
+
+    @property
+    def multiplier(self) -> int:
+        return self.output_channels // self.channels
+
+    @cached_property
     def pitch(self) -> int:
-        """Bytes in a row."""
+        """The bytes in a row of the plane."""
         x = replace(self.x, kernel=self.pieces * self.taps)
         return (x.extent(x.outputs) + 1) // 2 * 4
 
@@ -71,7 +127,7 @@ class Plane:
 
     @cached_property
     def taps(self) -> int:
-        """Of a piece of a kernel's row. Pieces start on a word, and zeros fill the last."""
+        """A long row of the kernel is cut into pieces of so many taps. Zeros fill the last."""
         kernel = self.x.kernel
         if kernel <= _WIDEST_PIECE:
             return kernel
@@ -83,116 +139,116 @@ class Plane:
 
     @cached_property
     def pairs(self) -> range:
-        """The first tap of each pair of weights. If windows start on odd columns too, any is."""
-        odd_starts = self.x.stride % 2 and self.x.dilation == 1 < self.taps
-        return range(self.taps - 1) if odd_starts else range(0, self.taps, 2)
+        """The first tap of each pair of weights. If a window may start on an odd column, any."""
+        odd_starts = self.shared or (self.x.stride % 2 and self.x.dilation == 1)
+        return range(self.taps - 1) if odd_starts and self.taps > 1 else range(0, self.taps, 2)
 
-    def pack(self, weights: np.ndarray, biases: np.ndarray, factors: np.ndarray) -> np.ndarray:
-        """For each channel: its bias, two pairs of weights to a word, and its factors."""
+    @property
+    def copied(self) -> list[int]:
+        """How many rows and columns of the input some window reads."""
+        return [max(min(a.size, a.extent(a.outputs) - a.before), 0) for a in (self.y, self.x)]
+
+    def pack(self, weights: np.ndarray) -> np.ndarray:
+        """A row for each channel, with two pairs of weights in each word."""
         firsts = np.array([*self.pairs, *[0] * (len(self.pairs) % 2)]).reshape(-1, 2)
         taps = np.hstack([firsts, firsts + 1]).ravel()
         rows = np.pad(weights, ((0, 0), (0, 0), (0, -self.x.kernel % self.taps)))
         padded = np.pad(rows.reshape(-1, self.taps), ((0, 0), (0, 1)))
-        words = np.ascontiguousarray(padded[..., taps]).reshape(len(weights), -1).view("<u4")
-        return np.column_stack([biases.astype("<u4"), words, factors])
+        return np.ascontiguousarray(padded[..., taps]).reshape(len(weights), -1).view("<u4")
 
-    def routine(self, tile: Tile) -> Routine:
-        asm = Routine()
+    def write(self, tile: DepthwiseTile) -> DspRoutine:
+        asm, requantizer = DspRoutine(), self.requantizer
         weights, plane = asm.pointer(asm.arguments[1]), asm.pointer(asm.arguments[3])
         image, output = asm.save(asm.arguments[0]), asm.save(asm.arguments[2])
-        slots = {n: asm.save(asm.constant(n)) for n in self.finish.constants}
-        record = 4 * (
-            1 + self.finish.words + self.y.kernel * self.pieces * ((len(self.pairs) + 1) // 2)
-        )
-        size = self.finish.itemsize
-        pixel = self.output_channels * size
+        slots = {n: asm.save(asm.constant(n)) for n in requantizer.constants}
+        record = 4 * (1 + requantizer.words + self.y.kernel * self.pieces * len(self.pairs[::2]))
+        pixel = self.output_channels * requantizer.itemsize
 
-        def band(rows: int, to: Pointer) -> None:
+        def row_of_tiles(rows: int, to: Pointer) -> None:
             whole, rest = divmod(self.x.outputs, tile.columns)
             for count, columns in (whole, tile.columns), (rest > 0, rest):
-                for _ in asm.repeat(count):
-                    totals = self._accumulate(asm, rows, columns, tile.kernel_rows, plane, weights)
-                    factors = self.finish.factors(asm, weights, lambda n: asm.restore(slots[n]))
-                    for (row, column), total in totals.items():
+                for _ in asm.repeat(count, counter=False):
+                    sums = self._accumulate(asm, rows, columns, tile.kernel_rows, plane, weights)
+                    factors = requantizer.factors(asm, weights, lambda n: asm.restore(slots[n]))
+                    for (row, column), total in sums.items():
                         offset = (row * self.x.outputs + column) * pixel
-                        self.finish.store(asm, total, factors, to, offset)
+                        requantizer.store(asm, total, factors, to, offset)
                     weights.move(-record)
                     plane.move(2 * columns * self.x.stride)
                     to.move(columns * pixel)
             plane.move(rows * self.y.stride * self.pitch - 2 * self.x.outputs * self.x.stride)
             to.move((rows - 1) * self.x.outputs * pixel)
 
-        for _ in asm.repeat(self.channels):
-            self._fill(asm, _take(asm, image, self.itemsize), plane, tile.copies)
-            for _ in asm.repeat(self.output_channels // self.channels):
-                to = _take(asm, output, size)
-                for _ in asm.repeat(self.y.outputs // tile.rows):
-                    band(tile.rows, to)
+        for _ in asm.repeat(self.planes, counter=False):
+            self._fill(asm, _next_channel(asm, image, self.itemsize), plane, tile.copies)
+            for _ in asm.repeat(self.multiplier, counter=False):
+                to = _next_channel(asm, output, requantizer.itemsize)
+                for _ in asm.repeat(self.y.outputs // tile.rows, counter=False):
+                    row_of_tiles(tile.rows, to)
                 if rest := self.y.outputs % tile.rows:
-                    band(rest, to)
-                asm.release(to)
+                    row_of_tiles(rest, to)
+                asm.forget(to)
                 plane.move(-self.y.outputs * self.y.stride * self.pitch)
                 weights.move(record)
         return asm
 
-    def _fill(self, asm: Routine, image: Pointer, plane: Pointer, copies: int) -> None:
-        """Copies the pixels that some window reads; the padding around them never changes."""
-        rows, columns = (
-            max(min(axis.size, axis.extent(axis.outputs) - axis.before), 0)
-            for axis in (self.y, self.x)
-        )
-        pixel, corner = (
-            self.channels * self.itemsize,
-            self.y.before * self.pitch + 2 * self.x.before,
-        )
-        for _ in asm.repeat(rows, max(copies // max(columns, 1), 1), in_register=True):
-            for _ in asm.repeat(columns, copies, in_register=True):
+    def _fill(self, asm: DspRoutine, image: Pointer, plane: Pointer, copies: int) -> None:
+        """Copies a channel to the plane. The padding around it never changes."""
+        (rows, columns), pixel = self.copied, self.channels * self.itemsize
+        corner = self.y.before * self.pitch + 2 * self.x.before
+        for _ in asm.repeat(rows, counter=True, unroll=max(copies // max(columns, 1), 1)):
+            for _ in asm.repeat(columns, counter=True, unroll=copies):
                 element = asm.load("LDRSB" if self.itemsize == 1 else "LDRSH", image)
-                asm.store("STRH", element, plane, corner)
+                asm.access("STRH", element, at=plane, offset=corner)
                 image.move(pixel)
                 plane.move(2)
             image.move((self.x.size - columns) * pixel)
             plane.move(self.pitch - 2 * columns)
         plane.move(-rows * self.pitch)
-        asm.release(image)
+        asm.forget(image)
 
     def _accumulate(
-        self, asm: Routine, rows: int, columns: int, unroll: int, plane: Pointer, weights: Pointer
-    ) -> dict[tuple[int, int], Value]:
+        self,
+        asm: DspRoutine,
+        rows: int,
+        columns: int,
+        unroll: int,
+        plane: Pointer,
+        weights: Pointer,
+    ) -> dict[tuple[int, int], Register]:
         bias = asm.next_word(weights)
-        totals: dict[tuple[int, int], Value] = {}
+        sums: dict[tuple[int, int], Register] = {}
         work, step = self._work(columns), 2 * self.taps * self.x.dilation
 
         def piece() -> None:
-            for uses in work:
+            for by_word in work:
                 word = asm.next_word(weights)
-                needed = sorted({use.pair for reads in uses.values() for use in reads})
+                needed = sorted({each.pair for uses in by_word.values() for each in uses})
                 pairs = {pair: asm.op("SXTB16", word, 8 * pair) for pair in needed}
-                for row, (offset, reads) in product(range(rows), uses.items()):
+                for row, (offset, uses) in product(range(rows), by_word.items()):
                     pixels = asm.load("LDR", plane, row * self.y.stride * self.pitch + offset)
-                    for column, pair, halves in reads:
-                        total = totals.get((row, column))
-                        operands = pixels, pairs[pair], total or bias
-                        name = "SMLA" if halves else "SMLAD"
-                        totals[row, column] = asm.op(name, *operands, *halves, into=total)
+                    for column, pair, halves in uses:
+                        total, name = sums.get((row, column)), "SMLA" if halves else "SMLAD"
+                        operands = pixels, pairs[pair], total or bias, *halves
+                        sums[row, column] = asm.op(name, *operands, into=total)
             plane.move(step)
 
         def kernel_row(pieces: int) -> None:
-            for _ in asm.repeat(pieces):
+            for _ in asm.repeat(pieces, counter=False):
                 piece()
             plane.move(self.y.dilation * self.pitch - self.pieces * step)
 
         piece()  # starts the sums
         kernel_row(self.pieces - 1)
-        for _ in asm.repeat(self.y.kernel - 1, unroll):
+        for _ in asm.repeat(self.y.kernel - 1, counter=False, unroll=unroll):
             kernel_row(self.pieces)
         plane.move(-self.y.kernel * self.y.dilation * self.pitch)
-        return totals
+        return sums
 
-    def _work(self, columns: int) -> list[dict[int, list["Use"]]]:
+    def _work(self, columns: int) -> list[dict[int, list[Multiplication]]]:
         """For each word of a piece's weights: what to do with each word of the plane."""
         x = self.x
-        work: list[dict[int, list[Use]]] = [{} for _ in self.pairs[::2]]
+        work: list[dict[int, list[Multiplication]]] = [{} for _ in self.pairs[::2]]
         for column in range(columns):
             tap = 0
             while tap < self.taps:
@@ -201,36 +257,57 @@ class Plane:
                 first = tap if both else next(n for n in self.pairs if tap <= n + 1)
                 group, pair = divmod(self.pairs.index(first), 2)
                 halves = () if both else ("BT"[half], "BT"[tap - first])
-                work[group].setdefault(4 * word, []).append(Use(column, pair, halves))
+                work[group].setdefault(4 * word, []).append(Multiplication(column, pair, halves))
                 tap += 1 + both
-        return [dict(sorted(uses.items())) for uses in work]
+        return [dict(sorted(by_word.items())) for by_word in work]
+
+    def estimate(self, tile: DepthwiseTile, calls: int) -> Cost:
+        """About what `write(tile).cost(calls)` gives, from counts of instructions."""
+        (rows, columns), y, x = self.copied, self.y, self.x
+        unrolled = min(tile.copies, columns) * max(tile.copies // max(columns, 1), 1)
+        written = unrolled + columns % tile.copies * (columns > tile.copies)
+        blocks: list[tuple[float, float, float]]
+        blocks = [(self.planes * rows * columns / max(unrolled, 1), 3 * unrolled + 4, 8 * written)]
+        pieces, loops = y.kernel * self.pieces, y.kernel > 2 * tile.kernel_rows
+        for (rows, down), (columns, across) in product(
+            _parts(y.outputs, tile.rows), _parts(x.outputs, tile.columns)
+        ):
+            work, storing = self._work(columns), 3 * rows * columns + 12
+            loads = sum(1 + rows * len(by_word) for by_word in work)
+            others = sum(2 + rows * sum(map(len, by_word.values())) for by_word in work)
+            # The most sums leave no register for loading ahead.
+            loading = loads * (1.6 if rows * columns == _MOST_SUMS else 1.3)
+            cycles = pieces * (loading + others) + 8 * loops * (y.kernel - 1) + storing
+            size = min(self.pieces, 3) * (2 if loops else y.kernel) * (2.6 * loads + 4 * others)
+            blocks.append(
+                (self.planes * self.multiplier * down * across, cycles, size + 4 * storing)
+            )
+        return DspRoutine.cost_of([*blocks, (self.planes, 30, 100)], calls)
 
 
-class Use(NamedTuple):
-    column: int  # of the output that it adds to
-    pair: int  # which of the two in the word of weights
-    halves: tuple[str, ...]  # of the pixels and the weights, for one product; empty for both
+def _parts(size: int, tile: int) -> list[tuple[int, int]]:
+    """The sizes of the tiles along an axis, each with its count."""
+    return [(tile, size // tile), *[(size % tile, 1)] * bool(size % tile)]
 
 
-def _take(asm: Routine, slot: int, step: int) -> Pointer:
-    """The pointer in a slot, which moves on to the next channel."""
+def _next_channel(asm: DspRoutine, slot: int, step: int) -> Pointer:
+    """The pointer in a slot. The slot moves on to the next channel."""
     pointer = asm.pointer(asm.restore(slot))
     pointer.move(step)
-    asm.settle(pointer)
+    asm.sync(pointer)
     asm.save(pointer.register, slot)
     pointer.move(-step)
     return pointer
 
 
-@lru_cache(maxsize=256)
-def _best_tile(plane: Plane, calls: int) -> Tile:
-    def cost(tile: Tile) -> float:
-        return plane.routine(tile).cost(calls)
-
-    width, kernel_rows = plane.x.outputs, plane.y.kernel
+@lru_cache(maxsize=64)
+def _tuned(kernel: DspDepthwise, calls: int, prices: Prices) -> DspRoutine:
+    write, width = lru_cache(kernel.write), kernel.x.outputs
     # Each tile of a row must start on a word of the plane.
-    shapes = [(1, n) for n in range(1, min(width, _MOST_SUMS + 1)) if n * plane.x.stride % 2 == 0]
-    shapes += [(n, width) for n in range(1, min(_MOST_SUMS // width, plane.y.outputs) + 1)]
-    tiles = (Tile(*shape, unroll) for shape in shapes for unroll in (1, kernel_rows))
-    tile = cheapest(tiles, cost)
-    return cheapest((tile._replace(copies=copies) for copies in _COPIES), cost)
+    shapes = [(1, n) for n in range(1, min(width, _MOST_SUMS + 1)) if n * kernel.x.stride % 2 == 0]
+    shapes += [(n, width) for n in range(1, min(_MOST_SUMS // width, kernel.y.outputs) + 1)]
+    tiles = [DepthwiseTile(*shape, unroll) for shape in shapes for unroll in (1, kernel.y.kernel)]
+    cost = lru_cache(lambda tile: write(tile).cost(calls))
+    tile = prices.cheapest_built(tiles, lambda x: kernel.estimate(x, calls), cost, _MARGIN)
+    tiles = [tile._replace(copies=copies) for copies in _COPIES]
+    return write(prices.cheapest(tiles, cost))

@@ -1,22 +1,18 @@
-"""Pooling, a word of channels at a time."""
+"""Pooling, a word of channels at a time: SSUB8 and SEL take maxima, and SXTAB16 adds."""
+
+import math
+from collections.abc import Iterator
 
 from quantport import ir
-from quantport.codegen.epilogue import Epilogue
-from quantport.codegen.kernel import Code
+from quantport.codegen.kernel import Candidate, Terms
+from quantport.codegen.kernels.portable.accumulate import pool_in_c
 from quantport.codegen.loops import WORD
-from quantport.codegen.syntax import render
-from quantport.codegen.unit import Unit
-from quantport.codegen.windows import Geometry
 
-_BYTES_IN_A_HALFWORD = 256  # that it can add up
+_MOST_TAPS = 256  # bytes that a halfword can add up
 
 
-def pool(op: ir.Pool, node: ir.Node, unit: Unit) -> Code | None:
-    g = Geometry.of(op.window, node)
-    dtype, area = g.input.dtype, g.y.kernel * g.x.kernel
-    dtypes = [ir.INT8, ir.INT16] if op.kind == "max" else [ir.INT8] * (area <= _BYTES_IN_A_HALFWORD)
-    if dtype not in dtypes or g.channels * dtype.itemsize < WORD:
-        return None
-    epilogue = Epilogue.of_pool(op, node)
-    body = render("dsp/pool.c.j2", op=op, g=g, epilogue=epilogue)
-    return Code(f"{op.kind}_pool", body, epilogue.constants, overlaps=g.overlaps())
+def pool(op: ir.Pool, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
+    x, taps = node.inputs[0], math.prod(op.window.kernel)
+    dtypes = [ir.INT8, ir.INT16] if op.kind == "max" else [ir.INT8] * (taps <= _MOST_TAPS)
+    if x.dtype in dtypes and x.shape[3] * x.dtype.itemsize >= WORD:
+        yield pool_in_c("dsp", op, node, cycles_per_tap=x.dtype.itemsize)

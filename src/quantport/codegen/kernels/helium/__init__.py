@@ -1,9 +1,11 @@
 """Kernels for Helium, the vector extension of Cortex-M55 and M85. They need no floating point."""
 
 from quantport import ir
+from quantport.codegen.cost import PRICES
 from quantport.codegen.kernel import InstructionSet
 from quantport.codegen.kernels.helium import conv, depthwise, elementwise, matmul, movement, pool
 from quantport.codegen.kernels.portable import PORTABLE
+from quantport.codegen.kernels.portable import movement as movers
 
 HELIUM = InstructionSet(
     {
@@ -12,8 +14,9 @@ HELIUM = InstructionSet(
         ir.Pool: [pool.pool],
         ir.Map: [elementwise.map_elements],
         ir.Reduce: [elementwise.reduce],
-        **movement.KERNELS,
+        **movers.kernels("helium", movement.copy),
     },
+    PRICES["helium"],
     libraries=["helium/helpers.c"],
     base=PORTABLE,
 )

@@ -11,10 +11,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quantport import ir
+from quantport.codegen.asm.helium import HeliumRoutine
+from quantport.codegen.asm.routine import Pointer
 from quantport.codegen.integers import LEAST, MOST, SATURATION_BITS
-from quantport.codegen.kernels.helium import finish
-from quantport.codegen.kernels.helium.routine import Pointer, Routine
+from quantport.codegen.kernels.helium import requantize
 from quantport.ir.expr import INTERPOLATION_BITS
+from quantport.ir.ranges import Ranges
 
 _UNBOUNDED = LEAST, MOST
 
@@ -25,29 +27,24 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class Lanes:
-    """`(vector * factor + offset) >> shift`, clamped to `bounds`, which lies in `low` to `high`.
+    """`(vector * factor + offset) >> shift`, clamped to `bounds`.
 
-    A constant has no vector. Whatever is given a value may overwrite its vector.
+    A constant has no vector. A method that is given a value may overwrite its vector. The IR
+    promises that every value fits int32, so wrapping on the way does no harm.
     """
 
     vector: str
-    low: int = LEAST
-    high: int = MOST
     factor: int = 1
     offset: int = 0
     shift: int = 0
     bounds: tuple[int, int] = _UNBOUNDED
 
-    def within(self, *ends: int) -> "Lanes":
-        """The IR promises that every value fits int32, so wrapping on the way does no harm."""
-        return replace(self, low=max(min(ends), LEAST), high=min(max(ends), MOST))
-
 
 class Vectorizer:
     def __init__(
-        self, r: Routine, operand: Callable[[int], str], tables: Mapping[ir.Expr, Pointer]
+        self, asm: HeliumRoutine, operand: Callable[[int], str], tables: Mapping[ir.Expr, Pointer]
     ) -> None:
-        self.r, self.operand, self.tables = r, operand, tables
+        self.asm, self.operand, self.tables, self.ranges = asm, operand, tables, Ranges()
 
     def value(self, body: ir.Expr) -> Lanes:
         order = body.walk()
@@ -58,8 +55,8 @@ class Vectorizer:
             uses[expr] -= 1
             if not (uses[expr] and values[expr].vector):
                 return values[expr]
-            x = values[expr] = self.settled(values[expr])
-            return replace(x, vector=self.r.compute("vmov", x.vector))
+            values[expr] = self.settled(values[expr])
+            return Lanes(self.asm.op("vmov", values[expr].vector))
 
         if any(expr.dtype == ir.FLOAT32 for expr in order):
             raise Unsupported
@@ -71,69 +68,65 @@ class Vectorizer:
         """A vector whose lanes end in the results."""
         if x.bounds == _UNBOUNDED or dtype == ir.INT32:
             return self.plain(x)
-        late = min(max(x.shift - finish.NARROWING_SHIFT, 0), finish.LATE_SHIFT)
+        late = min(max(x.shift - requantize.NARROWING_SHIFT, 0), requantize.LATE_SHIFT)
         late *= dtype.itemsize == 1
         early = x.shift - late
         rounding = (1 << early >> 1) + (1 << late >> 1 << early)  # that `narrow` will add
         total = self.plain(replace(x, offset=x.offset - rounding, shift=0, bounds=_UNBOUNDED))
-        result = finish.narrow(self.r, [total], dtype, early, 0, late)
-        finish.clamp(self.r, [result], dtype, *np.clip(x.bounds, *ir.limits(dtype)).tolist())
+        result = requantize.narrow(self.asm, [total], dtype, early, 0, late)
+        requantize.clamp(self.asm, [result], dtype, *np.clip(x.bounds, *ir.limits(dtype)).tolist())
         return result
 
     def plain(self, x: Lanes) -> str:
-        r, vector = self.r, x.vector
+        asm, vector = self.asm, x.vector
         if not vector:
-            return r.splat(x.offset)
+            return asm.splat(x.offset)
         if x.factor != 1:
-            r.emit("vmul.i32", vector, vector, r.scalar(x.factor))
+            asm.emit("vmul.i32", vector, vector, asm.scalar(x.factor))
         if x.offset:
-            r.emit("vadd.i32", vector, vector, r.scalar(x.offset))
+            asm.emit("vadd.i32", vector, vector, asm.scalar(x.offset))
         if x.shift:
-            r.emit("vshr.s32", vector, vector, x.shift)
+            asm.emit("vshr.s32", vector, vector, x.shift)
         if bits := SATURATION_BITS.get(x.bounds):
-            r.emit("vqshl.s32", vector, vector, 32 - bits)
-            r.emit("vshr.s32", vector, vector, 32 - bits)
+            asm.emit("vqshl.s32", vector, vector, 32 - bits)
+            asm.emit("vshr.s32", vector, vector, 32 - bits)
         else:
-            finish.clamp(r, [vector], ir.INT32, *x.bounds)
+            requantize.clamp(asm, [vector], ir.INT32, *x.bounds)
         return vector
 
     def settled(self, x: Lanes) -> Lanes:
-        return Lanes(self.plain(x), x.low, x.high)
+        return Lanes(self.plain(x))
 
     def affine(self, x: Lanes, factor: int = 1, offset: int = 0) -> Lanes:
         x = self.settled(x) if x.shift or x.bounds != _UNBOUNDED else x
-        ends = x.low * factor + offset, x.high * factor + offset
-        return replace(x, factor=x.factor * factor, offset=x.offset * factor + offset).within(*ends)
+        return replace(x, factor=x.factor * factor, offset=x.offset * factor + offset)
 
     def binary(self, name: str, a: Lanes, b: Lanes) -> Lanes:
         x, y = self.plain(a), self.plain(b)
-        self.r.emit(name, x, x, y)
-        self.r.release(y)
+        self.asm.emit(name, x, x, y)
+        self.asm.release(y)
         return Lanes(x)
 
     def unary(self, name: str, a: Lanes, *operands: int) -> Lanes:
         x = self.plain(a)
-        self.r.emit(name, x, x, *operands)
+        self.asm.emit(name, x, x, *operands)
         return Lanes(x)
 
     def extreme(self, name: str, pick: Callable[[int, int], int], a: Lanes, b: Lanes) -> Lanes:
         if a.vector and not b.vector:
-            result = replace(a, bounds=(pick(a.bounds[0], b.offset), pick(a.bounds[1], b.offset)))
-        else:
-            result = self.binary(name, a, b)
-        return result.within(pick(a.low, b.low), pick(a.high, b.high))
+            return replace(a, bounds=(pick(a.bounds[0], b.offset), pick(a.bounds[1], b.offset)))
+        return self.binary(name, a, b)
 
     # One method for each of `ir.PRIMITIVES` that can have an integer result and arguments.
 
     def _operand(self, expr: ir.Expr) -> Lanes:
-        return Lanes(self.operand(expr.detail), *ir.limits(expr.dtype))
+        return Lanes(self.operand(expr.detail))
 
     def _literal(self, expr: ir.Expr) -> Lanes:
-        return Lanes("", expr.detail, expr.detail, offset=expr.detail)
+        return Lanes("", offset=expr.detail)
 
     def _cast(self, expr: ir.Expr, x: Lanes) -> Lanes:
-        low, high = ir.limits(expr.dtype)
-        return x.within(min(max(x.low, low), high), max(min(x.high, high), low))
+        return x
 
     def _add(self, _: ir.Expr, a: Lanes, b: Lanes) -> Lanes:
         a, b = sorted(map(self.affine, (a, b)), key=lambda x: (not x.vector, x.factor != 1))
@@ -141,22 +134,20 @@ class Vectorizer:
             return self.affine(a, offset=b.offset)
         x = self.plain(replace(a, offset=0))
         if b.factor in (1, -1):
-            self.r.emit("vadd.i32" if b.factor == 1 else "vsub.i32", x, x, b.vector)
+            self.asm.emit("vadd.i32" if b.factor == 1 else "vsub.i32", x, x, b.vector)
         else:
-            self.r.emit("vmla.s32", x, b.vector, self.r.scalar(b.factor))
-        self.r.release(b.vector)
-        return Lanes(x, offset=a.offset + b.offset).within(a.low + b.low, a.high + b.high)
+            self.asm.emit("vmla.s32", x, b.vector, self.asm.scalar(b.factor))
+        self.asm.release(b.vector)
+        return Lanes(x, offset=a.offset + b.offset)
 
     def _sub(self, expr: ir.Expr, a: Lanes, b: Lanes) -> Lanes:
-        if b.low == LEAST:  # its negation has no range
-            return self.binary("vsub.i32", a, b).within(a.low - b.high, a.high - b.low)
         return self._add(expr, a, self.affine(b, -1))
 
     def _mul(self, _: ir.Expr, a: Lanes, b: Lanes) -> Lanes:
         for x, factor in (a, b), (b, a):
             if not factor.vector:
                 return self.affine(x, factor.offset)
-        return self.binary("vmul.i32", a, b).within(*_products(a, b))
+        return self.binary("vmul.i32", a, b)
 
     def _minimum(self, _: ir.Expr, a: Lanes, b: Lanes) -> Lanes:
         return self.extreme("vmin.s32", min, a, b)
@@ -169,78 +160,68 @@ class Vectorizer:
 
     def _shift_right(self, _: ir.Expr, a: Lanes, b: Lanes, rounding: str = "") -> Lanes:
         if b.vector:
-            shifted = self.binary(f"v{rounding}shl.s32", a, self.unary("vneg.s32", b))
-            return shifted.within(0, a.low, a.high)
-        if not b.offset:
-            return a
-        ends = a.low >> b.offset, (a.high >> b.offset) + bool(rounding)
-        return self.unary(f"v{rounding}shr.s32", a, b.offset).within(*ends)
+            return self.binary(f"v{rounding}shl.s32", a, self.unary("vneg.s32", b))
+        return self.unary(f"v{rounding}shr.s32", a, b.offset) if b.offset else a
 
     def _round_shift(self, expr: ir.Expr, a: Lanes, b: Lanes) -> Lanes:
         return self._shift_right(expr, a, b, "r")
 
     def _mul_shift(self, expr: ir.Expr, a: Lanes, b: Lanes) -> Lanes:
-        shift, products = expr.detail, _products(a, b)
-        if shift < 32 and min(products) >= LEAST and max(products) <= MOST:
-            result = self.unary("vrshr.s32", self._mul(expr, a, b), shift)
-        elif shift > 32:
-            result = self.unary("vrshr.s32", self.binary("vmulh.s32", a, b), shift - 32)
-        elif shift >= 31:
-            result = self.binary("vqrdmulh.s32" if shift == 31 else "vrmulh.s32", a, b)
-        else:
-            a, b = self.settled(a), self.settled(b)
-            high = Lanes(self.r.compute("vmulh.s32", a.vector, b.vector), factor=1 << 32 - shift)
-            low = self.unary("vrshr.u32", self.binary("vmul.i32", a, b), shift)
-            result = self._add(expr, low, high)
-        return result.within(min(products) >> shift, (max(products) >> shift) + 1)
+        shift, product = expr.detail, self.ranges.exact(expr.args[0] * expr.args[1])
+        if shift < 32 and product.fits(ir.INT32):
+            return self.unary("vrshr.s32", self._mul(expr, a, b), shift)
+        if shift > 32:
+            return self.unary("vrshr.s32", self.binary("vmulh.s32", a, b), shift - 32)
+        if shift >= 31:
+            return self.binary("vqrdmulh.s32" if shift == 31 else "vrmulh.s32", a, b)
+        a, b = self.settled(a), self.settled(b)
+        high = Lanes(self.asm.op("vmulh.s32", a.vector, b.vector), factor=1 << 32 - shift)
+        return self._add(expr, self.unary("vrshr.u32", self.binary("vmul.i32", a, b), shift), high)
 
     def _leading_zeros(self, _: ir.Expr, x: Lanes) -> Lanes:
-        return self.unary("vclz.i32", x).within(0, 32)
+        return self.unary("vclz.i32", x)
 
     def _rescale(self, expr: ir.Expr, x: Lanes) -> Lanes:
         zero_point, rescale = expr.detail
         multiplier, shift = int(rescale.multiplier), int(rescale.shift)
-        x = self.affine(x, offset=-zero_point)
+        x, ends = (
+            self.affine(x, offset=-zero_point),
+            [n - zero_point for n in self.ranges[expr.args[0]]],
+        )
         bias = (rescale.zero_point << shift) + (1 << shift >> 1)
-        low, high = (end * multiplier + bias for end in (x.low, x.high))
+        low, high = (end * multiplier + bias for end in ends)
         twos = min(shift, (multiplier & -multiplier).bit_length() - 1) if multiplier else shift
         room = (1 << shift) - (1 << twos)  # for `narrowed`
         if shift - twos < 32 and low - room >> twos >= LEAST and high >> twos <= MOST:
             result = self.affine(x, multiplier >> twos, bias >> twos)
             result = replace(result if result.vector else self.settled(result), shift=shift - twos)
         else:
-            if rescale.dtype == ir.INT32 and max(-x.low, x.high) * multiplier >> shift >= 2**30:
+            if rescale.dtype == ir.INT32 and max(map(abs, ends)) * multiplier >> shift >= 2**30:
                 raise Unsupported  # a saturated step would show
             vector = self.plain(x)
-            if rest := finish.scale(self.r, vector, multiplier, shift):
-                self.r.emit("vrshr.s32", vector, vector, rest)
+            if rest := requantize.scale(self.asm, vector, multiplier, shift):
+                self.asm.emit("vrshr.s32", vector, vector, rest)
             if rescale.zero_point:
-                self.r.emit("vqadd.s32", vector, vector, self.r.scalar(rescale.zero_point))
+                self.asm.emit("vqadd.s32", vector, vector, self.asm.scalar(rescale.zero_point))
             result = Lanes(vector)
-        if rescale.low <= low >> shift and high >> shift <= rescale.high:
-            return result.within(low >> shift, high >> shift)
-        return replace(result, bounds=(rescale.low, rescale.high)).within(rescale.low, rescale.high)
+        clamps = low >> shift < rescale.low or rescale.high < high >> shift
+        return replace(result, bounds=(rescale.low, rescale.high)) if clamps else result
 
     def _lookup(self, expr: ir.Expr, x: Lanes) -> Lanes:
         index = self.plain(self.affine(x, offset=128))
-        entry = self.r.gather(self.tables[expr], index, expr.dtype, 32)
-        self.r.release(index)
-        return Lanes(entry, int(expr.detail.min()), int(expr.detail.max()))
+        entry = self.asm.gather(self.tables[expr], index, expr.dtype, 32)
+        self.asm.release(index)
+        return Lanes(entry)
 
     def _interpolate(self, expr: ir.Expr, x: Lanes) -> Lanes:
-        r, table, bits = self.r, self.tables[expr], INTERPOLATION_BITS
+        asm, table, bits = self.asm, self.tables[expr], INTERPOLATION_BITS
         fraction = self.plain(self.affine(x, offset=2**15))
-        index = r.compute("vshr.u32", fraction, bits)
-        r.emit("vmla.s32", fraction, index, r.scalar(-(1 << bits)))
-        before = r.gather(table, index, ir.INT16, 32)
-        r.emit("vadd.i32", index, index, r.scalar(1))
-        slope = r.gather(table, index, ir.INT16, 32)
-        r.release(index)
-        r.emit("vsub.i32", slope, slope, before)
+        index = asm.op("vshr.u32", fraction, bits)
+        asm.emit("vmla.s32", fraction, index, asm.scalar(-(1 << bits)))
+        before = asm.gather(table, index, ir.INT16, 32)
+        asm.emit("vadd.i32", index, index, asm.scalar(1))
+        slope = asm.gather(table, index, ir.INT16, 32)
+        asm.release(index)
+        asm.emit("vsub.i32", slope, slope, before)
         rise = self.binary("vmul.i32", Lanes(slope), Lanes(fraction))
-        total = self._add(expr, rise, Lanes(before, factor=1 << bits))
-        return total.within(int(expr.detail.min()) << bits, int(expr.detail.max()) << bits)
-
-
-def _products(a: Lanes, b: Lanes) -> list[int]:
-    return [x * y for x in (a.low, a.high) for y in (b.low, b.high)]
+        return self._add(expr, rise, Lanes(before, factor=1 << bits))

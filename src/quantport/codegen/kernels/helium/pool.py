@@ -1,104 +1,117 @@
-"""Maximum and sum pooling, a vector of channels at a time."""
+"""Maximum and sum pooling, a vector of channels at a time. For each tap:
 
+vldrb.u8 x, [lines, #tap]
+vmax.s8  best, best, x          or for a sum, a widening load and vadd.i16
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from quantport import ir
+from quantport.codegen.asm.helium import VECTOR, WORD, HeliumRoutine
 from quantport.codegen.epilogue import Epilogue
-from quantport.codegen.kernel import Code
-from quantport.codegen.kernels.helium.band import Band
-from quantport.codegen.kernels.helium.finish import Finish
-from quantport.codegen.kernels.helium.routine import VECTOR, WORD, Routine
+from quantport.codegen.kernel import Candidate, Terms
+from quantport.codegen.kernels.helium.line_buffer import LineBuffer
+from quantport.codegen.kernels.helium.requantize import HeliumRequantizer
+from quantport.codegen.rows import Rows
+from quantport.codegen.syntax import plus
 from quantport.codegen.unit import Unit
 
 _WRITTEN_OUT = 9  # taps, up to which a window needs no loop
 _UNROLL = 4
-_BYTES_IN_A_HALFWORD = 256  # that it can add up
+_MOST_TAPS = 256  # bytes that a halfword can add up
 
 
-def pool(op: ir.Pool, node: ir.Node, unit: Unit) -> Code | None:
+def pool(op: ir.Pool, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
     dtype, area = node.inputs[0].dtype, op.window.kernel[0] * op.window.kernel[1]
     if dtype == ir.FLOAT32:
-        return None
-    finish = Finish(Epilogue.of_pool(op, node))
-    band = Band.of(op.window, node, ir.limits(dtype)[0] if op.kind == "max" else op.zero_point)
-    g, rows = band.geometry, len(finish.constants)
-    if not finish.is_exact or (rows and finish.constants.shape[1] != g.y.outputs * g.x.outputs):
-        return None
+        return
+    requantizer = HeliumRequantizer(Epilogue.of_pool(op, node))
+    lines = LineBuffer.of(node, ir.limits(dtype)[0] if op.kind == "max" else op.zero_point)
+    g, (words, factors) = lines.geometry, requantizer.constants.shape
+    if not requantizer.is_exact or (words and factors != g.y.outputs * g.x.outputs):
+        return
     bits = 8 * dtype.itemsize
     if op.kind == "sum":
-        short = dtype == ir.INT8 and area <= _BYTES_IN_A_HALFWORD and finish.dtype != ir.INT32
+        short = dtype == ir.INT8 and area <= _MOST_TAPS and requantizer.dtype != ir.INT32
         bits = 16 if short else 32
-    band = band.in_strips(-(-g.channels * bits // (8 * VECTOR)) * (2 * area + _UNROLL))
-    kernel = _Pool(op, finish, band, bits)
-    factors = f"factors + (y * {g.x.outputs} + x) * {rows}" if rows else "0"
+    vectors = -(-g.channels * bits // (8 * VECTOR))
+    lines = lines.in_strips(terms.prices, vectors * (2 * area + _UNROLL))
+    kernel = HeliumPool(op, requantizer, lines, bits)
 
-    def compute(pixels: int) -> str:
-        return f"{kernel.routine(pixels).define(unit, 'window')}(band, {factors}, to);"
+    def emit(unit: Unit, rows: Rows) -> str:
+        part = g.crop(rows)
+        pixel = f"y * {part.x.outputs} + x{plus(part.first_pixel)}"
+        arguments = f"(band, {f'factors + ({pixel}) * {words}' if words else 0}, to);"
+        return lines.loops(rows, lambda n: kernel.write(n).define(unit, "window") + arguments)
 
-    return band.code(f"{op.kind}_pool", compute, {"factors": finish.constants.T} if rows else {})
+    cost = kernel.write(lines.pixels).cost(lines.strips) + lines.cost
+    constants = {"factors": requantizer.constants.T} if words else {}
+    name = f"{op.kind}_pool"
+    yield Candidate("helium.pool", name, cost, emit, constants, lines.nbytes, lines.overlaps)
 
 
 @dataclass(frozen=True)
-class _Pool:
+class HeliumPool:
     op: ir.Pool
-    finish: Finish
-    band: Band
+    requantizer: HeliumRequantizer
+    lines: LineBuffer
     bits: int  # of a lane
 
-    def routine(self, pixels: int) -> Routine:
-        """Of (band, each pixel's constants for the rescale, output)."""
-        band, g = self.band, self.band.geometry
-        r = Routine()
-        source, factors, target = r.arguments
-        source.aligned = band.pixel % WORD == 0
+    def write(self, pixels: int) -> HeliumRoutine:
+        """The routine takes the lines, each pixel's factors and the output."""
+        lines, g = self.lines, self.lines.geometry
+        asm = HeliumRoutine()
+        source, factors, target = asm.arguments
+        source.aligned = lines.pixel % WORD == 0
         lanes = 8 * VECTOR // self.bits
         blocks, rest = divmod(g.channels, lanes)
         # Innermost first, since the first register makes the cheapest loop.
-        looped = len(band.taps) > _WRITTEN_OUT
+        looped = len(lines.taps) > _WRITTEN_OUT
         loops = looped and g.x.kernel >= 2 * _UNROLL, looped and g.y.kernel > 1, blocks > 1, True
-        across, down, channels, columns = (r.register() if needed else None for needed in loops)
+        across, down, channels, columns = (asm.register() if needed else None for needed in loops)
 
         def block(count: int) -> None:
             total = None
             if looped:
-                total = r.splat(band.padding * (self.op.kind == "max"), self.bits)
-            for _ in r.repeat(g.y.kernel, down, 1 if looped else _WRITTEN_OUT):
-                for _ in r.repeat(g.x.kernel, across, _UNROLL if looped else _WRITTEN_OUT):
-                    x = r.load(source, 0, g.input.dtype, self.bits, predicated=count < lanes)
+                total = asm.splat(lines.padding * (self.op.kind == "max"), self.bits)
+            for _ in asm.repeat(g.y.kernel, down, 1 if looped else _WRITTEN_OUT):
+                for _ in asm.repeat(g.x.kernel, across, _UNROLL if looped else _WRITTEN_OUT):
+                    x = asm.load(source, 0, g.input.dtype, self.bits, predicated=count < lanes)
                     if total:
                         name = "vmax.s" if self.op.kind == "max" else "vadd.i"
-                        r.emit(f"{name}{self.bits}", total, total, x)
-                        r.release(x)
+                        asm.emit(f"{name}{self.bits}", total, total, x)
+                        asm.release(x)
                     total = total or x
-                    source.move(band.steps[1])
-                source.move(band.steps[0] - g.x.kernel * band.steps[1])
-            source.move(count * g.input.dtype.itemsize - g.y.kernel * band.steps[0])
+                    source.move(lines.steps[1])
+                source.move(lines.steps[0] - g.x.kernel * lines.steps[1])
+            source.move(count * g.input.dtype.itemsize - g.y.kernel * lines.steps[0])
             assert total
-            result = total if self.op.kind == "max" else self.finished(r, total)
-            r.store(result, target, 0, self.finish.dtype, self.bits, count < lanes)
-            target.move(count * self.finish.dtype.itemsize)
+            result = total if self.op.kind == "max" else self.requantized(asm, total)
+            asm.store(result, target, 0, self.requantizer.dtype, self.bits, count < lanes)
+            target.move(count * self.requantizer.dtype.itemsize)
 
         if rest:
-            r.predicate(rest, self.bits)
-        for _ in r.repeat(pixels, columns):
-            for _ in r.repeat(blocks, channels):
+            asm.predicate(rest, self.bits)
+        for _ in asm.repeat(pixels, columns):
+            for _ in asm.repeat(blocks, channels):
                 block(lanes)
             if rest:
                 block(rest)
-            source.move(band.pitch - band.pixel)
-            factors.move(WORD * len(self.finish.constants))
-        return r
+            source.move(lines.pitch - lines.pixel)
+            factors.move(WORD * len(self.requantizer.constants))
+        return asm
 
-    def finished(self, r: Routine, total: str) -> str:
+    def requantized(self, asm: HeliumRoutine, total: str) -> str:
         halves = [total]
         if self.bits == 16:
-            halves = [r.compute(f"vmovl{half}.s16", total) for half in "bt"]
-            r.release(total)
+            halves = [asm.op(f"vmovl{half}.s16", total) for half in "bt"]
+            asm.release(total)
         for x in halves if self.op.zero_point else ():
-            r.emit("vsub.i32", x, x, r.scalar(self.op.zero_point * len(self.band.taps)))
-        for row in range(len(self.finish.constants)):
-            factor = r.broadcast(r.arguments[1], WORD * row, ir.INT32)
+            asm.emit("vsub.i32", x, x, asm.scalar(self.op.zero_point * len(self.lines.taps)))
+        for row in range(len(self.requantizer.constants)):
+            factor = asm.broadcast(asm.arguments[1], WORD * row, ir.INT32)
             for x in halves:
-                self.finish.scale(r, x, row, factor)
-            r.release(factor)
-        return self.finish.results(r, [halves])[0]
+                self.requantizer.scale(asm, x, row, factor)
+            asm.release(factor)
+        return self.requantizer.results(asm, [halves])[0]

@@ -1,67 +1,82 @@
 """Expressions of each element, and reductions of them."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from quantport import ir
 from quantport.codegen import loops
+from quantport.codegen.cost import compiled_c
 from quantport.codegen.epilogue import Epilogue
 from quantport.codegen.expressions import Printer
-from quantport.codegen.kernel import Code, may_alias, names
+from quantport.codegen.kernel import Candidate, Terms, may_alias, names
 from quantport.codegen.loops import View, nest
 from quantport.codegen.memory import Overlap
+from quantport.codegen.rows import Rows, crop
 from quantport.codegen.syntax import ctype, number
 from quantport.codegen.unit import Unit
 
 _SHORT = 12  # primitives in an expression whose loop is worth unrolling
 
 
-def copy(op: ir.Map, node: ir.Node, unit: Unit) -> Code | None:
-    if op.body.kind != "operand":
-        return None
-    x = node.output
-    body = loops.copy((x.size,), x.dtype, View("input", (1,)), View("output", (1,)))
-    return Code("copy", body, overlaps=[Overlap()])
+def copy(op: ir.Map, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
+    def emit(unit: Unit, rows: Rows) -> str:
+        x = crop(node, rows).output
+        return loops.copy((x.size,), x.dtype, View("input", (1,)), View("output", (1,)))
+
+    if op.body.kind == "operand":
+        cost = compiled_c(operations=node.output.nbytes / 2)
+        yield Candidate("portable.copy", "copy", cost, emit, overlaps=[Overlap()])
 
 
-def map_elements(op: ir.Map, node: ir.Node, unit: Unit) -> Code:
+def map_elements(op: ir.Map, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
     printer, result = Printer(op.body), node.output
 
     def element(views: list[View]) -> str:
         statements, value = printer.print(views)
         return f"{statements}{views[-1]} = {value};"
 
-    body = nest(result.shape, _views(node), element, unroll=_is_hot(printer, result.size))
+    def emit(unit: Unit, rows: Rows) -> str:
+        part = crop(node, rows)
+        unroll = _is_hot(printer, part.output.size)
+        return nest(part.output.shape, array_views(part), element, unroll=unroll)
+
     # Each element is read before its result is written, so the output must never get ahead.
     overlaps = [
         Overlap(index, -math.inf, min((x.dtype.itemsize - result.dtype.itemsize) * x.size, 0))
         for index, x in enumerate(node.inputs)
         if x.shape == result.shape and may_alias(x, result)
     ]
-    return Code("map", body, printer.constants, overlaps=overlaps)
+    cost = compiled_c(operations=result.size * len(printer.order) * 0.8)
+    yield Candidate("portable.map", "map", cost, emit, printer.constants, overlaps=overlaps)
 
 
-def reduce(op: ir.Reduce, node: ir.Node, unit: Unit) -> Code:
-    printer, dtype = Printer(op.body), op.body.dtype
-    domain = np.broadcast_shapes(*(x.shape for x in node.inputs))
+def reduce(op: ir.Reduce, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
+    printer, domain = Printer(op.body), np.broadcast_shapes(*(x.shape for x in node.inputs))
     reduced = tuple(size if axis in op.axes else 1 for axis, size in enumerate(domain))
     start, update, result = _reduction(op, node)
 
     def element(views: list[View]) -> str:
         statements, value = printer.print(views)
-        return f"{statements}const {ctype(dtype)} value = {value};\n{update}"
+        return f"{statements}const {ctype(op.body.dtype)} value = {value};\n{update}"
 
     def row(views: list[View]) -> str:
         unroll = op.kind == "sum" and _is_hot(printer, math.prod(domain))
         inner = nest(reduced, views[:-1], element, index="k", unroll=unroll)
         return f"{start}\n{inner}\n{views[-1]} = {result};"
 
-    return Code(op.kind, nest(node.output.shape, _views(node), row), printer.constants)
+    def emit(unit: Unit, rows: Rows) -> str:
+        part = crop(node, rows)
+        return nest(part.output.shape, array_views(part), row)
+
+    operations = math.prod(domain) * len(printer.order) * 1.1
+    cost = compiled_c(operations=operations, outputs=node.output.size)
+    yield Candidate("portable.reduce", op.kind, cost, emit, printer.constants)
 
 
 def _reduction(op: ir.Reduce, node: ir.Node) -> tuple[str, str, str]:
-    """The statements that start it and that take in each `value`, and then its result."""
+    """C that starts a reduction, C that takes in each `value`, and C for the result."""
     dtype = op.body.dtype
     kind, real = ctype(dtype), dtype == ir.FLOAT32
     if op.kind == "sum":
@@ -81,6 +96,6 @@ def _is_hot(printer: Printer, elements: int) -> bool:
     return len(printer.order) <= _SHORT and elements >= loops.WORTH_UNROLLING
 
 
-def _views(node: ir.Node) -> list[View]:
+def array_views(node: ir.Node) -> list[View]:
     arrays = [*names("input", node.inputs), "output"]
     return list(map(View.dense, arrays, (x.shape for x in (*node.inputs, node.output))))

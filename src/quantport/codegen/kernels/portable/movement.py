@@ -1,49 +1,79 @@
-"""Operators that only move elements: each is a copy between strided views.
-
-An instruction set that can copy faster gives these kernels its own `copy`.
-"""
+"""Operators that only move elements: each is a copy between strided views."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from quantport import ir
-from quantport.codegen.kernel import Code, names
-from quantport.codegen.loops import WORTH_UNROLLING, View, copy, nest
+from quantport.codegen import loops
+from quantport.codegen.cost import compiled_c
+from quantport.codegen.kernel import Candidate, Kernel, Terms, names
+from quantport.codegen.loops import WORTH_UNROLLING, View, nest
+from quantport.codegen.rows import Rows, crop
 from quantport.codegen.syntax import block, number
 from quantport.codegen.unit import Unit
 
 Copy = Callable[..., str]  # as `loops.copy`
 
 
-def transpose(op: ir.Transpose, node: ir.Node, unit: Unit, copy: Copy = copy) -> Code:
+def kernels(instruction_set: str, copy: Copy = loops.copy) -> dict[type[ir.Op], list[Kernel]]:
+    """An instruction set that can copy faster gives its own `copy`."""
+
+    def kernel(op: Any, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
+        def emit(unit: Unit, rows: Rows) -> str:
+            part = crop(node, rows)
+            return _BODIES[type(op)](part.op, part, copy)
+
+        name, cost = type(op).__name__.lower(), compiled_c(operations=2 * node.output.size)
+        yield Candidate(f"{instruction_set}.{name}", name, cost, emit)
+
+    return {kind: [kernel] for kind in _BODIES}
+
+
+def gather_from_weights(node: ir.Node, layer: Candidate) -> Candidate:
+    """An embedding that reads its rows from the packed weights of the layer that it is tied to."""
+    table = node.inputs[0]
+    width = table.size // table.shape[0]
+
+    def emit(unit: Unit, rows: Rows) -> str:
+        count = crop(node, rows).inputs[1].size
+        body = f"const int row = (int)qp_clamp(input1[n], 0, {table.shape[0] - 1});\n"
+        body += f"for (int k = 0; k < {width}; k++) *output++ = {layer.weight_at};"
+        return block(f"for (int n = 0; n < {count}; n++)", body)
+
+    cost, constants = compiled_c(operations=8 * node.output.size), layer.constants["weights"]
+    return Candidate("portable.tied_gather", "gather", cost, emit, {"weights": constants})
+
+
+def _transpose(op: ir.Transpose, node: ir.Node, copy: Copy) -> str:
     strides = View.dense("input", node.inputs[0].shape).strides
-    return Code("transpose", _fill(copy, node, View("input", tuple(strides[a] for a in op.order))))
+    return _fill(copy, node, View("input", tuple(strides[axis] for axis in op.order)))
 
 
-def slice_axes(op: ir.Slice, node: ir.Node, unit: Unit, copy: Copy = copy) -> Code:
+def _slice(op: ir.Slice, node: ir.Node, copy: Copy) -> str:
     source = _from(View.dense("input", node.inputs[0].shape), [kept.start for kept in op.ranges])
     strides = (stride * kept.step for stride, kept in zip(source.strides, op.ranges, strict=True))
-    return Code("slice", _fill(copy, node, source._replace(strides=tuple(strides))))
+    return _fill(copy, node, source._replace(strides=tuple(strides)))
 
 
-def pad(op: ir.Pad, node: ir.Node, unit: Unit, copy: Copy = copy) -> Code:
+def _pad(op: ir.Pad, node: ir.Node, copy: Copy) -> str:
     result = node.output
     value = number(result.dtype.type(op.value).item())
     unroll = result.size >= WORTH_UNROLLING
     border = nest(result.shape, [_output(node)], lambda at: f"{at[0]} = {value};", unroll=unroll)
     inside = _place(copy, node, "input", node.inputs[0], [before for before, _ in op.padding])
-    return Code("pad", f"{border}\n{inside}")
+    return f"{border}\n{inside}"
 
 
-def concat(op: ir.Concat, node: ir.Node, unit: Unit, copy: Copy = copy) -> Code:
+def _concat(op: ir.Concat, node: ir.Node, copy: Copy) -> str:
     corner, copies = [0] * node.output.rank, []
     for name, x in zip(names("input", node.inputs), node.inputs, strict=True):
         copies.append(_place(copy, node, name, x, corner))
         corner[op.axis] += x.shape[op.axis]
-    return Code("concat", "\n".join(copies))
+    return "\n".join(copies)
 
 
-def gather(op: ir.Gather, node: ir.Node, unit: Unit, copy: Copy = copy) -> Code:
+def _gather(op: ir.Gather, node: ir.Node, copy: Copy) -> str:
     x, indices = node.inputs
     before, size = math.prod(x.shape[: op.axis]), x.shape[op.axis]
     row = math.prod(x.shape[op.axis + 1 :])
@@ -52,7 +82,16 @@ def gather(op: ir.Gather, node: ir.Node, unit: Unit, copy: Copy = copy) -> Code:
     body = f"const int32_t picked = qp_clamp(input1[k], 0, {size - 1});\n"
     # Only rows of whole words start on a word, whichever is picked.
     body += copy((before, row), x.dtype, source, target, aligned=row * x.dtype.itemsize % 4 == 0)
-    return Code("gather", block(f"for (int k = 0; k < {indices.size}; k++)", body))
+    return block(f"for (int k = 0; k < {indices.size}; k++)", body)
+
+
+_BODIES: dict[type[ir.Op], Callable[..., str]] = {
+    ir.Transpose: _transpose,
+    ir.Slice: _slice,
+    ir.Pad: _pad,
+    ir.Concat: _concat,
+    ir.Gather: _gather,
+}
 
 
 def _output(node: ir.Node) -> View:

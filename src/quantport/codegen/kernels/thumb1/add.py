@@ -1,39 +1,64 @@
-"""The sum or difference of two int8 tensors."""
+"""The sum or difference of two int8 tensors, in the form that lowering gives it.
+
+That is an exact multiple of each, joined and then shifted. For each element:
+
+    ldrsb a, [input0, index]
+    muls  a, factor0
+    ldrsb b, [input1, index]
+    muls  b, factor1
+    add   a, b
+    add   a, offset
+    cmp   a, span               one comparison tells whether the result saturates
+    ...
+    lsrs  a, a, #shift
+    adds  a, #low
+    strb  a, [output, index]
+"""
 
 import math
+from collections.abc import Iterator
 from functools import partial
 
 from quantport import ir
-from quantport.codegen.kernel import Code
-from quantport.codegen.kernels.thumb1.finish import saturate
-from quantport.codegen.kernels.thumb1.routine import Pointer, Routine, best_unrolled
+from quantport.codegen.asm.routine import Pointer
+from quantport.codegen.asm.thumb1 import Thumb1Routine, best_unrolled
+from quantport.codegen.kernel import Candidate, Terms
+from quantport.codegen.kernels.thumb1.requantize import saturate
 from quantport.codegen.memory import Overlap
+from quantport.codegen.rows import Rows, crop
 from quantport.codegen.unit import Unit
 
 
-def add(op: ir.Map, node: ir.Node, unit: Unit) -> Code | None:
-    """Takes the form that lowering gives: exact multiples of both, joined and then shifted."""
+def add(op: ir.Map, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
     result, body = node.output, op.body
     if result.dtype != ir.INT8 or [x.type for x in node.inputs] != [result.type] * 2:
-        return None
+        return
     if body.kind != "rescale" or (joined := body.args[0]).kind not in ("add", "sub"):
-        return None
+        return
     zero_point, rescale = body.detail
     multiplier, factors, offset = int(rescale.multiplier), {}, -zero_point
     shift = int(rescale.shift) - multiplier.bit_length() + 1
     if multiplier.bit_count() != 1 or not 1 <= shift <= 22:
-        return None
+        return
     for term, sign in zip(joined.args, (1, 1 if joined.kind == "add" else -1), strict=True):
         if (factor := _factor(term)) is None:
-            return None
+            return
         factors[term.args[0].detail] = sign * factor
         offset -= sign * factor * term.detail[0]
     offset += 2 * (rescale.zero_point - rescale.low) + 1 << shift - 1
     if len(factors) != 2 or abs(offset) + 128 * sum(map(abs, factors.values())) >= 2**31:
-        return None
-    routine = best_unrolled(partial(_routine, result.size, factors, offset, shift, rescale), 1)
-    call = f"{routine.define(unit, 'add_elements')}(input0, input1, output, 0);"
-    return Code("add", call, overlaps=[Overlap(index, -math.inf, 0) for index in range(2)])
+        return
+
+    def tuned(size: int) -> Thumb1Routine:
+        write = partial(_write, size, factors, offset, shift, rescale)
+        return best_unrolled(write, 1, terms.prices)
+
+    def emit(unit: Unit, rows: Rows) -> str:
+        routine = tuned(crop(node, rows).output.size).define(unit, "add_elements")
+        return f"{routine}(input0, input1, output, 0);"
+
+    overlaps = [Overlap(index, -math.inf, 0) for index in range(2)]
+    yield Candidate("thumb1.add", "add", tuned(result.size).cost(1), emit, overlaps=overlaps)
 
 
 def _factor(term: ir.Expr) -> int | None:
@@ -46,25 +71,26 @@ def _factor(term: ir.Expr) -> int | None:
     return None if rest or clamps or rescale.zero_point else factor
 
 
-def _routine(
+def _write(
     size: int, factors: dict[int, int], offset: int, shift: int, rescale: ir.Rescale, unroll: int
-) -> Routine:
+) -> Thumb1Routine:
     """One index runs through both inputs and the output."""
-    r, index, a, b, scales = Routine(), "r3", "r4", "r5", ("r6", "r7")
+    index, a, b, scales = "r3", "r4", "r5", ("r6", "r7")
+    asm = Thumb1Routine(spare=a)
     for register, number in ("r12", offset), ("lr", rescale.high - rescale.low << shift):
-        r.constant(a, number)
-        r("MOV", register, a)
+        asm.set(a, number)
+        asm.emit("MOV", register, a)
     for operand, factor in factors.items():
-        r.constant(scales[operand], factor)
-    for _ in r.repeat(size, unroll, Pointer(index), 1, a):
+        asm.set(scales[operand], factor)
+    for _ in asm.repeat(size, (Pointer(index), 1), unroll):
         for value, source, scale in zip((a, b), ("r0", "r1"), scales, strict=True):
-            r("LDRSB", value, source, index)
-            r("MULS", value, scale)
-        r("ADD", a, b)
-        r("ADD", a, "r12")
-        with saturate(r, a, "lr", rescale, b):
-            r("LSRS", a, a, shift)
-            r("ADDS", a, rescale.low % 256)
-        r("STRB_AT", a, "r2", index)
-        r("ADDS", index, 1)
-    return r
+            asm.emit("LDRSB", value, source, index)
+            asm.emit("MULS", value, scale)
+        asm.emit("ADD", a, b)
+        asm.emit("ADD", a, "r12")
+        with saturate(asm, a, "lr", rescale, b):
+            asm.emit("LSRS", a, a, shift)
+            asm.emit("ADDS", a, rescale.low % 256)
+        asm.emit("STRB_AT", a, "r2", index)
+        asm.emit("ADDS", index, 1)
+    return asm

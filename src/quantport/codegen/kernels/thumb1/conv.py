@@ -5,135 +5,248 @@
 The stray `x0*w1` is at most 2**14, so a shift by 16 that rounds removes it: ASRS leaves the
 rounding in the carry, for the ADCS that accumulates. The wanted sum fits 16 bits for every input
 unless both weights are -128, and a layer with such a pair is left to another kernel.
+
+im2col stores each four elements of a patch as two such pairs. A step of the GEMM unpacks four
+weights into `even` and `odd`, and then makes four products for each of up to six pixels:
+
+    ldm  patches!, {a, b}
+    muls a, even
+    muls b, odd
+    asrs a, a, #16
+    adcs a, mask                ADCS cannot reach the sum. The bias takes the mask back.
+    asrs b, b, #16
+    adcs a, b
+    add  sum, a
+
+Each output channel has a record, a word to a cell. Weights are stored unsigned, plus 128:
+
+    | bias | w2 w3 w0 w1 | w6 w7 w4 w5 | ... | the words of requantize.py |
+
+Where layers share weights, the other words of each are an array of their own.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from quantport import ir
+from quantport.codegen.asm.routine import Pointer
+from quantport.codegen.asm.thumb1 import HIGH, MAX_IMMEDIATE, Thumb1Routine, best_unrolled
+from quantport.codegen.cost import Prices, compiled_c
 from quantport.codegen.epilogue import folded_bias
-from quantport.codegen.kernel import Code
-from quantport.codegen.kernels.thumb1.finish import OUTPUT, TABLE, Finish
-from quantport.codegen.kernels.thumb1.gather import STEP, gather, window_offsets
-from quantport.codegen.kernels.thumb1.routine import HIGH, Pointer, Routine, best_unrolled
+from quantport.codegen.kernel import Candidate, Terms
+from quantport.codegen.kernels.thumb1.requantize import OUTPUT, TABLE, Thumb1Requantizer
+from quantport.codegen.rows import Rows
 from quantport.codegen.syntax import render
 from quantport.codegen.unit import Unit
-from quantport.codegen.weights import is_4_bit
+from quantport.codegen.weights import ChannelRecords
 from quantport.codegen.windows import Geometry
 
-_LEAST_TILE = 3  # pixels; with fewer, unpacking the weights costs more than pairs save
+_STEP = 8  # bytes that four elements take as two pairs
+_LEAST_TILE = 3  # pixels. With fewer, unpacking the weights costs more than pairs save.
 _ROOMY = 4096  # bytes of patches that even a small layer may take
+_ONES = 0x00010001
 
 
-def paired_conv(op: ir.Conv, node: ir.Node, unit: Unit) -> Code | None:
-    """Each weight serves a tile of pixels, which are taken in order across the ends of rows."""
-    g, finish = Geometry.of(op.window, node), Finish.of(op, node)
-    if not finish:
-        return None
-    rows = op.weight.reshape(len(op.weight), -1)
-    quads = np.pad(rows, ((0, 0), (0, -rows.shape[1] % 4))).reshape(len(rows), -1, 4)
+def paired(op: ir.Conv, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
+    """A candidate for each size of tile. Tiles take pixels in order, across the ends of rows."""
+    g, requantizer = Geometry.of(node), Thumb1Requantizer.of(op, node)
+    if not requantizer:
+        return
+    filters = op.weight.reshape(len(op.weight), -1)
+    quads = np.pad(filters, ((0, 0), (0, -filters.shape[1] % 4))).reshape(len(filters), -1, 4)
     steps, channels = quads.shape[1], op.weight.shape[3]
-    room = max(_ROOMY, g.input.nbytes + g.output.nbytes) // (STEP * steps * op.groups)
-    tiles = range(_LEAST_TILE, min(len(HIGH), g.pixels, room) + 1)
+    room = max(_ROOMY, g.input.nbytes + g.output.nbytes) // (_STEP * steps * op.groups)
+    most = min(len(HIGH), g.pixels, room)
+    # The other layers that share the weights cannot tell that this one has few pixels.
+    tiles = range(_LEAST_TILE, most + 1) or [max(most, 1)] * (terms.shared and not terms.indexed)
     if not tiles or np.any(np.maximum(quads[..., :2], quads[..., 2:]) == -128):
-        return None
+        return
 
-    bits = 4 if is_4_bit(rows) else 8
-    product = _Product(finish, len(rows) // op.groups, g.output_channels, steps, bits)
-    plans = {tile: product.routines(g.pixels, tile, op.groups) for tile in tiles}
-    tile = min(plans, key=lambda tile: sum(r.cost(calls) for r, calls in plans[tile]))
+    bits, outputs = 4 if terms.in_nibbles(filters) else 8, len(filters) // op.groups
+    gemm = PairedGemm(requantizer, outputs, g.output_channels, steps, bits, terms.shared)
+    parameters = requantizer.parameters(folded_bias(op) - steps * gemm.mask)
+    constants = ChannelRecords(gemm.pack(quads), parameters, terms.shared).constants
+    sizes = {name: data.size // op.groups for name, data in constants.items()}
+    line = 4 * steps * (g.y.padded or g.x.padded)  # a patch that meets padding is copied there
 
-    # A patch that meets padding is first copied to a line of the scratch.
-    line = 4 * steps * (g.y.padded or g.x.padded)
-    table = product.table(quads, folded_bias(op))
-    body = render(
-        "thumb1/conv.c.j2",
-        op=op,
-        g=g,
-        tile=tile,
-        steps=steps,
-        words=table.size // op.groups,
-        products=[routine.define(unit, "product") for routine, _ in plans[tile]],
-        gather=gather(window_offsets(g, channels), channels % 4 == 0, tile).define(unit, "gather"),
-        gather_line=line and gather(range(line), True, tile).define(unit, "gather"),
-    )
-    scratch = STEP * tile * steps * op.groups + line
+    def emit(tile: int, unit: Unit, rows: Rows) -> str:
+        part = g.crop(rows)
+        routines = gemm.routines(part.pixels, tile, op.groups, terms.prices)
+        gather = _gather(_offsets(part, channels), channels % 4 == 0, tile)
+        return render(
+            "thumb1/conv.c.j2",
+            op=op,
+            g=part,
+            tile=tile,
+            steps=steps,
+            sizes=sizes,
+            products=[routine.define(unit, "product") for routine, _ in routines],
+            gather=gather.define(unit, "gather"),
+            gather_line=line and _gather(range(line), True, tile).define(unit, "gather"),
+        )
+
     # A tile reads no later, and writes no sooner, than its pixels would one by one.
-    return Code("conv", body, {"weights": table}, scratch, g.overlaps(buffered=True))
+    overlaps = g.overlaps(buffered=True)
+    gathering = compiled_c(operations=g.pixels * op.groups * (40 + 7 * steps))
+    weight_at = f"(int8_t)(((const uint8_t *)weights)[row * {4 * steps} + (k ^ 2)] - 128)"
+    for tile in tiles:
+        routines = gemm.routines(g.pixels, tile, op.groups, terms.prices)
+        cost = sum((routine.cost(calls) for routine, calls in routines), gathering)
+        scratch = _STEP * tile * steps * op.groups + line
+        yield Candidate(
+            "thumb1.paired",
+            "conv",
+            cost,
+            partial(emit, tile),
+            constants,
+            scratch,
+            overlaps,
+            weight_at,
+        )
 
 
 @dataclass(frozen=True)
-class _Product:
+class PairedGemm:
     """A tile's patches times a group's weights. A step takes four elements of each patch."""
 
-    finish: Finish
+    requantizer: Thumb1Requantizer
     outputs: int  # channels
     pitch: int  # of pixels in the output
     steps: int
     bits: int  # of a weight
+    shared: bool
 
     @property
     def mask(self) -> int:
-        return 0x00010001 * (2**self.bits - 1)
+        return _ONES * (2**self.bits - 1)
 
-    def table(self, quads: np.ndarray, biases: np.ndarray) -> np.ndarray:
-        """Weights are stored unsigned. With 4 bits, odd steps have the high half of each byte."""
+    def pack(self, quads: np.ndarray) -> np.ndarray:
+        """With 4 bits, the odd steps have the high half of each byte."""
         codes = (quads[..., [2, 3, 0, 1]].astype(np.int16) + 2 ** (self.bits - 1)).astype(np.uint8)
         if self.bits == 4:
             codes = np.pad(codes, ((0, 0), (0, self.steps % 2), (0, 0)))
             codes = codes[:, 0::2] | codes[:, 1::2] << 4
-        words = np.ascontiguousarray(codes).view("<u4")[..., 0]
-        return self.finish.table(biases - self.steps * self.mask, words)
+        return np.ascontiguousarray(codes).view("<u4")[..., 0]
 
-    def routines(self, pixels: int, tile: int, groups: int) -> list[tuple[Routine, int]]:
+    def routines(
+        self, pixels: int, tile: int, groups: int, prices: Prices
+    ) -> list[tuple[Thumb1Routine, int]]:
         """For whole tiles and for any pixels left over, each with its number of calls."""
         uses = (tile, pixels // tile * groups), (pixels % tile, groups)
-        return [(best_unrolled(partial(self._routine, n, tile), k), k) for n, k in uses if n]
+        return [(best_unrolled(partial(self.write, n, tile), k, prices), k) for n, k in uses if n]
 
-    def _routine(self, pixels: int, tile: int, unroll: int) -> Routine:
-        """Takes the patches, the table and the first output."""
-        r, sums = Routine(), HIGH[:pixels]
+    def write(self, pixels: int, tile: int, unroll: int) -> Thumb1Routine:
+        """The routine takes the patches, the records, the first output and any parameters."""
         x, even, odd, a, b, mask, bias = "r0", "r2", "r3", "r4", "r5", "r6", "r7"
+        asm, sums, table = Thumb1Routine(spare=a), HIGH[:pixels], Pointer(TABLE)
 
         def step(shift: int, ends_word: bool) -> None:
-            r(*(("LDM", TABLE, even) if ends_word else ("LDR", even, TABLE, 0)))
+            if ends_word:
+                asm.emit("LDM", TABLE, even)
+            else:
+                asm.access("LDR", even, at=table)
             if shift:
-                r("LSRS", even, even, shift)
-            r("LSRS", odd, even, 8)
+                asm.emit("LSRS", even, even, shift)
+            asm.emit("LSRS", odd, even, 8)
             for pair in even, odd:
-                r("ANDS", pair, mask)
-                r("SUB", pair, bias)
+                asm.emit("ANDS", pair, mask)
+                asm.emit("SUB", pair, bias)
             for total in sums:
-                r("LDM2", x, a, b)
-                r("MULS", a, even)
-                r("MULS", b, odd)
+                asm.emit("LDM2", x, a, b)
+                asm.emit("MULS", a, even)
+                asm.emit("MULS", b, odd)
                 if self.bits == 4:  # four such products fit 16 bits, and so do their strays
-                    r("ADD", a, b)
-                r("ASRS", a, a, 16)
-                r("ADCS", a, mask)  # ADCS cannot reach the sum; the table takes the mask back
+                    asm.emit("ADD", a, b)
+                asm.emit("ASRS", a, a, 16)
+                asm.emit("ADCS", a, mask)
                 if self.bits == 8:
-                    r("ASRS", b, b, 16)
-                    r("ADCS", a, b)
-                r("ADD", total, a)
-            r.add(x, STEP * (tile - pixels), a)
+                    asm.emit("ASRS", b, b, 16)
+                    asm.emit("ADCS", a, b)
+                asm.emit("ADD", total, a)
+            asm.add(x, _STEP * (tile - pixels))
 
-        output, end = r.save("r2"), r.end("r2", self.outputs, a)
-        r.constant(mask, self.mask)
-        r.constant(bias, 0x00010001 << self.bits - 1)
-        slots = {register: r.save(register) for register in (x, mask, bias)}
+        output, end = asm.save("r2"), asm.save_end("r2", self.outputs)
+        parameters = asm.save("r3") if self.shared else None
+        asm.set(mask, self.mask)
+        asm.set(bias, _ONES << self.bits - 1)
+        slots = {register: asm.save(register) for register in (x, mask, bias)}
         words, rest = divmod(self.steps, 8 // self.bits)
-        with r.loop(OUTPUT, end, self.outputs, a):
+        with asm.loop(OUTPUT, end, self.outputs):
             for register, slot in slots.items():
-                r("RESTORE", register, slot)
-            r("LDM", TABLE, a)
+                asm.emit("RESTORE", register, slot)
+            with asm.borrowing(table, parameters):
+                asm.emit("LDM", TABLE, a)
             for total in sums:
-                r("MOV", total, a)
-            for _ in r.repeat(words, unroll, Pointer(TABLE), 4, a):
+                asm.emit("MOV", total, a)
+            for _ in asm.repeat(words, (table, 4), unroll):
                 for shift in range(0, 8, self.bits):
                     step(shift, ends_word=shift + self.bits == 8)
             if rest:
                 step(0, ends_word=True)
-            self.finish.write(r, sums, output, self.pitch, 1)
-        return r
+            with asm.borrowing(table, parameters):
+                self.requantizer.store(asm, sums, output, self.pitch, 1)
+        return asm
+
+
+def _offsets(g: Geometry, channels: int) -> list[int]:
+    """Where each element of a patch lies in the input, from its first."""
+    taps = np.ndindex(g.y.kernel, g.x.kernel, channels)
+    return [(y * g.y.dilation * g.x.size + x * g.x.dilation) * g.channels + c for y, x, c in taps]
+
+
+def _gather(offsets: Sequence[int], aligned: bool, tile: int) -> Thumb1Routine:
+    """im2col for one pixel. r0 is its first element, and r2 its place among the `tile` in a step.
+
+    Of each four elements, it stores `x0 + x2 * 2**16` and `x1 + x3 * 2**16`. They are one word of
+    the input if `aligned`.
+    """
+    even, odd, t, signs, mask, bias = "r3", "r4", "r1", "r5", "r6", "r7"
+    asm = Thumb1Routine(spare=t)
+    source, target = asm.pointer("r0"), asm.pointer("r2")
+    if aligned:
+        asm.set(t, _ONES)
+        asm.emit("LSLS", bias, t, 7)
+        asm.emit("LSLS", mask, t, 8)
+        asm.emit("SUB", mask, t)
+        asm.emit("LSLS", signs, t, 15)
+        asm.emit("ADD", signs, bias)
+
+    position = 0
+    for first, quad, count in _runs(offsets):
+        source.move(first - position)
+        position = first + 4 * count
+        for _ in asm.repeat(count, (source, 4), unroll=2):
+            if aligned:
+                asm.access("LDR", even, at=source)
+                asm.emit("EORS", even, signs)
+                asm.emit("LSRS", odd, even, 8)
+                for pair in even, odd:
+                    asm.emit("ANDS", pair, mask)
+                    asm.emit("SUB", pair, bias)
+            else:
+                for register, offset in zip((even, odd, signs, mask), quad, strict=True):
+                    asm.reach(source, offset, range(MAX_IMMEDIATE + 1))
+                    asm.emit("MOVS", register, source.offset + offset)
+                    asm.emit("LDRSB", register, source.register, register)
+                for pair, upper in (even, signs), (odd, mask):
+                    asm.emit("LSLS", upper, upper, 16)
+                    asm.emit("ADD", pair, upper)
+            asm.sync(target)
+            asm.emit("STM2", target.register, even, odd)
+            source.move(4)
+            target.move(_STEP * (tile - 1))
+    return asm
+
+
+def _runs(offsets: Sequence[int]) -> Iterator[tuple[int, list[int], int]]:
+    """Runs of fours that each lie 4 bytes after the last: their start, shape and count.
+
+    The last four is filled with an element that its weights of zero ignore.
+    """
+    quads = np.pad(offsets, (0, -len(offsets) % 4), "edge").reshape(-1, 4)
+    breaks = np.flatnonzero(np.any(np.diff(quads, axis=0) != 4, axis=1)) + 1
+    for run in np.split(quads, breaks):
+        yield int(run[0, 0]), (run[0] - run[0, 0]).tolist(), len(run)

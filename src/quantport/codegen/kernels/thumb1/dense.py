@@ -1,102 +1,85 @@
-"""A vector times a matrix: dense layers, and the convolutions that cannot use pairs.
+"""GEMV: dense layers, and the convolutions that cannot use pairs.
 
 No weight is used twice, so none is unpacked. A word holds the unsigned weights of four outputs.
 Sum `i` takes `x * (word >> 8 * i)`, and so exceeds output `i` by 256 times sum `i + 1`, which is
 taken off at the end. All of it holds modulo 2**32, so overflow on the way does no harm. With
-4-bit weights a word serves eight outputs in the same way.
+4-bit weights a word serves eight outputs in the same way. For each word of an input `x`:
+
+    lsrs t, word, #24
+    muls t, x
+    add  sum3, t
+    ...                         the same for 16 and 8
+    muls word, x
+    add  sum0, word
+
+For each tile of eight outputs, the weights that one input meets lie side by side, plus 128:
+
+    | input 0: outputs 0 to 7 | input 1: outputs 0 to 7 | ... | the next tile
 """
 
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 
 from quantport import ir
+from quantport.codegen.asm.thumb1 import HIGH, Thumb1Routine, best_unrolled
+from quantport.codegen.cost import Cost, Prices, compiled_c
 from quantport.codegen.epilogue import Epilogue, folded_bias
-from quantport.codegen.kernel import Code
-from quantport.codegen.kernels.thumb1.routine import (
-    HIGH,
-    MAX_OFFSET,
-    Pointer,
-    Routine,
-    best_unrolled,
-)
+from quantport.codegen.im2col import Im2col
+from quantport.codegen.kernel import Candidate, Terms
 from quantport.codegen.loops import View, nest
-from quantport.codegen.patches import Patches
+from quantport.codegen.rows import Rows
 from quantport.codegen.syntax import render
 from quantport.codegen.unit import Unit
-from quantport.codegen.weights import is_4_bit
+from quantport.codegen.windows import Geometry
 
 _SUMS = ("r6", "r7", *HIGH)
 TILE = len(_SUMS)
 
 
-def dense(op: ir.Conv, node: ir.Node, unit: Unit) -> Code | None:
-    x, epilogue = node.inputs[0], Epilogue.of_conv(op, node)
-    if epilogue.accumulator != ir.INT32 or 1 < op.groups == x.shape[3]:
-        return None
-    patches = Patches.of(op, node, x.dtype).in_strips_of(1)
-    g, depth = patches.geometry, patches.depth
-    bits = 4 if is_4_bit(op.weight) else 8
-    offset = 2 ** (bits - 1)
+def dense(op: ir.Conv, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
+    x, g, epilogue = node.inputs[0], Geometry.of(node), Epilogue.of_conv(op, node)
+    if epilogue.accumulator != ir.INT32 or 1 < op.groups == g.channels:
+        return
+    layout, bits = Im2col.of(op, node, terms, x.dtype), 4 if terms.in_nibbles(op.weight) else 8
+    depth, outputs, offset = layout.depth, layout.outputs, 2 ** (bits - 1)
     # An input that cannot be negative is most often a ReLU's, and so about half of it is zeros.
     sparse = op.zero_point == -128
+    gemv = Gemv(x.dtype, depth, outputs, op.groups * g.pixels, terms.prices, bits, sparse)
 
-    routines = sum_routines(
-        unit, x.dtype, depth, patches.outputs, op.groups * g.pixels, bits, sparse
-    )
-    codes = (patches.matrix().astype(np.int16) + offset).astype(np.uint8)
+    codes = (layout.matrix().astype(np.int16) + offset).astype(np.uint8)
     weights = np.stack([_packed(rows, bits) for rows in np.split(codes, op.groups)])
     biases = op.bias - offset * 128 * depth if sparse else folded_bias(op)
     constants = {"weights": weights, **epilogue.constants}
     if biases.any():
         constants["biases"] = biases.astype(np.uint32)
+    first = f"row / {TILE} * {TILE}"
+    place = f"{first} * {depth} + k * qp_min({outputs} - {first}, {TILE}) + row % {TILE}"
     direct = op.window.kernel == (1, 1) and not (g.y.padded or g.x.padded)
-    body = render(
-        "thumb1/dense.c.j2",
-        p=patches,
-        direct=direct,
-        tile=TILE,
-        bits=bits,
-        routines=routines,
-        constants=constants,
-        epilogue=epilogue,
-        add_up=add_up(depth),
-    )
-    name = "dense" if op.weight.shape[1:] == (1, 1, x.size) else "conv"
-    if direct:
-        return Code(name, body, constants, overlaps=g.overlaps())
-    return patches.code(name, body, constants)
 
+    def emit(strip: Im2col, unit: Unit, rows: Rows) -> str:
+        values = {"direct": direct, "tile": TILE, "constants": constants, "epilogue": epilogue}
+        values |= {"p": strip, "g": g.crop(rows), "gemv": gemv, "routines": gemv.define(unit)}
+        body = render("thumb1/dense.c.j2", **values)
+        return body if direct else strip.loops(rows, body)
 
-def sum_routines(
-    unit: Unit,
-    dtype: np.dtype,
-    depth: int,
-    outputs: int,
-    vectors: int,
-    bits: int = 8,
-    sparse: bool = False,
-) -> str:
-    """C for the routine that suits `outputs`: a whole tile, or what is left after those."""
-    whole, rest = divmod(outputs, TILE)
-    names = [
-        best_unrolled(partial(_sums, dtype, depth, count, bits, sparse), calls).define(unit, "sums")
-        for count, calls in ((TILE, whole * vectors), (rest, vectors))
-        if count and calls
-    ]
-    return f"(outputs == {TILE} ? {names[0]} : {names[1]})" if whole and rest else names[0]
-
-
-def add_up(depth: int) -> str:
-    """C that adds all of `vector` to `excess`."""
-    vector = [View("vector", (1,))]
-    return nest(
-        (depth,), vector, lambda at: f"excess += (uint32_t){at[0]};", index="k", unroll=True
-    )
+    for strip in [layout] if direct else layout.strips(1):
+        yield Candidate(
+            "thumb1.dense",
+            "dense" if op.weight.shape[1:] == (1, 1, x.size) else "conv",
+            gemv.cost if direct else gemv.cost + strip.cost,
+            partial(emit, strip),
+            constants,
+            0 if direct else strip.nbytes,
+            g.overlaps() if direct else strip.overlaps,
+            f"(int8_t)(weights[{place}] - 128)",
+        )
 
 
 def _packed(codes: np.ndarray, bits: int) -> np.ndarray:
-    """Tile by tile, with the weights that one input meets side by side, in whole words."""
+    """A group's weights, filled up to a whole word."""
     if bits == 4:
         codes = np.pad(codes, ((0, len(codes) % 2), (0, 0)))
         codes = codes[0::2] | codes[1::2] << 4
@@ -105,58 +88,100 @@ def _packed(codes: np.ndarray, bits: int) -> np.ndarray:
     return np.pad(np.concatenate(tiles), (0, -codes.size % 4))
 
 
-def _sums(dtype: np.dtype, depth: int, count: int, bits: int, sparse: bool, unroll: int) -> Routine:
-    """Takes the vector, a tile's weights, and where to store its `count` sums."""
-    r, sums = Routine(), _SUMS[:count]
-    vector, weights, x, t, word, other = Pointer("r0"), Pointer("r1"), "r2", "r3", "r4", "r5"
-    # Only a whole tile keeps its weights aligned for words.
-    load, size = ("LDR", 4) if count == TILE else ("LDRB", 1)
-    shared = 8 * size // bits
-    loads = [sums[first : first + shared] for first in range(0, count, shared)]
+@dataclass(frozen=True)
+class Gemv:
+    """The routines that multiply each of `vectors` by a matrix, a tile of outputs in a call."""
 
-    def multiply(codes: str, totals: tuple[str, ...]) -> None:
-        for index, total in reversed(list(enumerate(totals))):
-            if index:
-                r("LSRS", t, codes, bits * index)
-            r("MULS", t if index else codes, x)
-            r("ADD", total, t if index else codes)
+    dtype: np.dtype
+    depth: int
+    outputs: int
+    vectors: int
+    prices: Prices
+    bits: int = 8  # of a weight
+    sparse: bool = False  # whether to skip inputs of -128
 
-    output = r.save("r2")
-    r("MOVS", t, 0)
-    for total in sums:
-        r("MOV", total, t)
-    if sparse:
-        r("MOVS", other, 128)
-    for _ in r.repeat(depth, unroll, vector, dtype.itemsize, t, weights):
-        skip = r.label()
-        r.reach(weights, 0, (MAX_OFFSET + 1 - len(loads)) * size, t)  # for both ways of the branch
+    @cached_property
+    def routines(self) -> list[tuple[Thumb1Routine, int]]:
+        """For whole tiles and for the outputs left over, each with its number of calls."""
+        whole, rest = divmod(self.outputs, TILE)
+        return [
+            (best_unrolled(partial(self.write, count), calls, self.prices), calls)
+            for count, calls in ((TILE, whole * self.vectors), (rest, self.vectors))
+            if count and calls
+        ]
+
+    @property
+    def cost(self) -> Cost:
+        outputs, inputs = self.vectors * self.outputs, self.vectors * self.depth
+        in_c = compiled_c(outputs=3 * outputs, operations=2 * inputs)
+        return sum((routine.cost(calls) for routine, calls in self.routines), in_c)
+
+    def define(self, unit: Unit) -> str:
+        """C that names the routine for a tile of `outputs`."""
+        whole, *rest = (routine.define(unit, "sums") for routine, _ in self.routines)
+        return f"(outputs == {TILE} ? {whole} : {rest[0]})" if rest else whole
+
+    @property
+    def add_up(self) -> str:
+        """C that adds all of `vector` to `excess`."""
+        vector, add = [View("vector", (1,))], "excess += (uint32_t){};".format
+        return nest((self.depth,), vector, lambda at: add(*at), index="k", unroll=True)
+
+    def write(self, count: int, unroll: int) -> Thumb1Routine:
+        """The routine takes the vector, a tile's weights, and where to store its `count` sums."""
+        dtype, bits, sparse, sums = self.dtype, self.bits, self.sparse, _SUMS[:count]
+        x, t, word, other = "r2", "r3", "r4", "r5"
+        asm = Thumb1Routine(spare=t)
+        vector, weights = asm.pointer("r0"), asm.pointer("r1")
+        # Only a whole tile keeps its weights aligned for words.
+        load, size = ("LDR", 4) if count == TILE else ("LDRB", 1)
+        per_load = 8 * size // bits
+        loads = [sums[first : first + per_load] for first in range(0, count, per_load)]
+        first_offsets = asm.OPCODES[load].offsets[: 33 - len(loads)]  # that leave room for the rest
+
+        def multiply(codes: str, totals: tuple[str, ...]) -> None:
+            for index, total in reversed(list(enumerate(totals))):
+                if index:
+                    asm.emit("LSRS", t, codes, bits * index)
+                asm.emit("MULS", t if index else codes, x)
+                asm.emit("ADD", total, t if index else codes)
+
+        output = asm.save("r2")
+        asm.emit("MOVS", t, 0)
+        for total in sums:
+            asm.emit("MOV", total, t)
         if sparse:
-            r.access("LDRB", x, vector, 0, t)
-            r("EORS", x, other)
-            r("BEQ", skip, "f")
-        else:
-            r("MOVS", t, vector.lead)
-            r("LDRSB" if dtype == ir.INT8 else "LDRSH", x, vector.register, t)
-        vector.lead += dtype.itemsize
-        if (load, len(loads), sparse) == ("LDR", 2, False):
-            r("LDM2", weights.register, word, other)
-            multiply(word, loads[0])
-            multiply(other, loads[1])
-            continue
+            asm.emit("MOVS", other, 128)
+        for _ in asm.repeat(self.depth, (vector, dtype.itemsize), unroll):
+            skip = asm.label()
+            asm.reach(weights, 0, first_offsets)  # now, for both ways of the branch
+            if sparse:
+                asm.access("LDRB", x, at=vector)
+                asm.emit("EORS", x, other)
+                asm.emit("BEQ", skip, "f")
+            else:
+                asm.emit("MOVS", t, vector.offset)
+                asm.emit("LDRSB" if dtype == ir.INT8 else "LDRSH", x, vector.register, t)
+            vector.move(dtype.itemsize)
+            if (load, len(loads), sparse) == ("LDR", 2, False):
+                asm.emit("LDM2", weights.register, word, other)
+                multiply(word, loads[0])
+                multiply(other, loads[1])
+                continue
+            for totals in loads:
+                asm.access(load, word, at=weights)
+                multiply(word, totals)
+                weights.move(size)
+            if sparse:
+                asm.emit("LABEL", skip)
+
+        asm.emit("RESTORE", x, output)
         for totals in loads:
-            r(load, word, weights.register, weights.lead)
-            multiply(word, totals)
-            weights.lead += size
-        if sparse:
-            r("LABEL", skip)
-
-    r("RESTORE", x, output)
-    for totals in loads:
-        for total, above in zip(totals, [*totals[1:], None], strict=True):
-            r("MOV", word, total)
-            if above:
-                r("MOV", t, above)
-                r("LSLS", t, t, bits)
-                r("SUB", word, t)
-            r("STM", x, word)
-    return r
+            for total, above in zip(totals, [*totals[1:], None], strict=True):
+                asm.emit("MOV", word, total)
+                if above:
+                    asm.emit("MOV", t, above)
+                    asm.emit("LSLS", t, t, bits)
+                    asm.emit("SUB", word, t)
+                asm.emit("STM", x, word)
+        return asm

@@ -1,158 +1,187 @@
 """Depthwise convolution.
 
-The channels that fill a word are staged in the scratch, a band of rows at a time, unsigned and
+The channels that fill a word are copied to a line buffer, a few rows at a time, unsigned and
 with their padding. Every tap is then a short offset from one register, and no tile meets an edge.
-A routine runs through tiles of one channel, and uses each input for every tap that meets it.
+A routine runs through tiles of one channel, and uses each input for every tap that meets it:
+
+    ldrb x, [lines, #4 * column]
+    mov  t, x                   for each output that the column is a tap of
+    muls t, w0
+    add  sum, t
+
+Each channel has a record, a word to a cell. From its low byte, a word is taps 0, 2, 3 and 1:
+
+    | bias | row 0 | row 1 | row 2 | the words of requantize.py |
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from quantport import ir
+from quantport.codegen.asm.routine import Pointer
+from quantport.codegen.asm.thumb1 import HIGH, Thumb1Routine
+from quantport.codegen.cost import Cost, compiled_c
 from quantport.codegen.epilogue import Epilogue, folded_bias
-from quantport.codegen.kernel import Code
-from quantport.codegen.kernels.thumb1.finish import OUTPUT, TABLE, Finish, words
-from quantport.codegen.kernels.thumb1.routine import HIGH, Pointer, Routine
+from quantport.codegen.kernel import Candidate, Terms
+from quantport.codegen.kernels.thumb1.requantize import OUTPUT, TABLE, Thumb1Requantizer, words
 from quantport.codegen.loops import WORD
 from quantport.codegen.memory import Overlap
+from quantport.codegen.rows import Rows
 from quantport.codegen.syntax import render
 from quantport.codegen.unit import Unit
+from quantport.codegen.weights import ChannelRecords
 from quantport.codegen.windows import Geometry
 
 _BYTES = (0, 3, 1, 2)  # each tap's place in a word; the outer two take one instruction to unpack
-_ROOMY = 1024  # bytes of staged rows, past which a taller band is not worth its RAM
+_ROOMY = 1024  # bytes of line buffer, past which more rows are not worth their RAM
 _UNROLLED_TAPS = 9
 
 
-def depthwise(op: ir.Conv, node: ir.Node, unit: Unit) -> Code | None:
-    g, epilogue = Geometry.of(op.window, node), Epilogue.of_conv(op, node)
+def depthwise(op: ir.Conv, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
+    g, epilogue = Geometry.of(node), Epilogue.of_conv(op, node)
     if not 1 < op.groups == g.channels or epilogue.accumulator != ir.INT32:
-        return None
-    y, x, finish = g.y, g.x, Finish.of(op, node)
-    line = WORD * x.extent(x.outputs)
-    bands = -(-y.outputs // max((_ROOMY // line - y.span) // y.stride + 1, 1))
-    band = -(-y.outputs // bands)
-    options = (_Walk(g, finish, band, n) for n in range(1, min(len(HIGH), x.outputs) + 1))
-    walk = min(options, key=_Walk.cost)
-
+        return
+    y, x, requantizer = g.y, g.x, Thumb1Requantizer.of(op, node)
     taps = np.pad(op.weight[..., 0], ((0, 0), (0, 0), (0, -x.kernel % WORD)))
     taps = taps.reshape(len(taps), -1, WORD)[..., np.argsort(_BYTES)]
     least = ir.limits(g.input.dtype)[0]
     biases = folded_bias(op) + least * op.weight.sum(axis=(1, 2, 3), dtype=np.int64)
-    packed = np.ascontiguousarray(taps).view("<u4")[..., 0]
-    table = finish.table(biases, packed) if finish else words(biases, packed)
-    body = render(
-        "thumb1/depthwise.c.j2",
-        op=op,
-        g=g,
-        walk=walk,
-        least=least,
-        epilogue=epilogue,
-        words=table.shape[1],
-        routine=walk.routine().define(unit, "tiles"),
+    parameters = requantizer.parameters(biases) if requantizer else words(biases)
+    records = ChannelRecords(
+        np.ascontiguousarray(taps).view("<u4")[..., 0], parameters, terms.shared
     )
-    # Without a `Finish`, a walk's sums wait in the scratch for the epilogue in C.
-    scratch = line * y.extent(band) + (0 if finish else WORD * band * walk.width)
-    constants = {"weights": table} | ({} if finish else epilogue.constants)
-    overlaps = [Overlap()] if _works_in_place(g, band) else []
-    return Code("depthwise", body, constants, scratch, overlaps)
+    constants = records.constants | ({} if requantizer else epilogue.constants)
+
+    def emit(kernel: Thumb1Depthwise, unit: Unit, rows: Rows) -> str:
+        part = g.crop(rows)
+        height, tile = min(kernel.height, part.y.outputs), min(kernel.tile, part.x.outputs)
+        kernel = replace(kernel, g=part, height=height, tile=tile)
+        values = {"least": least, "epilogue": epilogue, "records": records, "kernel": kernel}
+        routine = kernel.write().define(unit, "tiles")
+        return render("thumb1/depthwise.c.j2", op=op, g=part, routine=routine, **values)
+
+    most = max((_ROOMY // (WORD * x.extent(x.outputs)) - y.span) // y.stride + 1, 1)
+    height = -(-y.outputs // -(-y.outputs // most))  # the least that needs no more passes
+    overlaps = [Overlap()] * _works_in_place(g, height)
+    for tile in range(1, min(len(HIGH), x.outputs) + 1):
+        kernel = Thumb1Depthwise(g, requantizer, height, tile)
+        scratch = WORD * (kernel.scratch_words + records.words * terms.shared)
+        write = partial(emit, kernel)
+        yield Candidate(
+            "thumb1.depthwise", "depthwise", kernel.cost, write, constants, scratch, overlaps
+        )
 
 
-def _works_in_place(g: Geometry, band: int) -> bool:
-    """Channels keep to their own bytes, so each band need only stay behind the rows not staged."""
+def _works_in_place(g: Geometry, height: int) -> bool:
+    """Channels keep to their own bytes, so the output need only stay behind the rows not copied."""
     y, x = g.y, g.x
-    done = np.arange(band, y.outputs, band)  # output rows
-    staged = (done - 1) * y.stride + max(y.span, y.stride) - y.before
-    behind = (done * x.outputs <= staged * x.size) | (staged >= y.size)
+    done = np.arange(height, y.outputs, height)  # output rows
+    copied = (done - 1) * y.stride + max(y.span, y.stride) - y.before
+    behind = (done * x.outputs <= copied * x.size) | (copied >= y.size)
     alike = (g.channels, g.input.dtype) == (g.output_channels, g.output.dtype)
     return alike and g.output.size <= g.input.size and bool(behind.all())
 
 
 @dataclass(frozen=True)
-class _Walk:
-    """The tiles of one call: down a band or, if that is one row, along it. A row's last tile moves
-    left to fit, and computes a few outputs again."""
+class Thumb1Depthwise:
+    """A call runs tiles down the buffered rows or, if there is one row of outputs, along it.
+
+    A row's last tile moves left to fit, and computes a few outputs again.
+    """
 
     g: Geometry
-    finish: Finish | None
-    band: int  # rows
+    requantizer: Thumb1Requantizer | None
+    height: int  # output rows for each filling of the line buffer
     tile: int  # pixels
 
     @property
     def width(self) -> int:
-        return self.tile * (self.g.x.outputs // self.tile if self.band == 1 else 1)
+        return self.tile * (self.g.x.outputs // self.tile if self.height == 1 else 1)
 
     @property
     def advance(self) -> int:
         """The bytes from one tile's output to the next's."""
-        if not self.finish:
+        if not self.requantizer:
             return WORD * self.tile
-        return self.g.output_channels * (self.tile if self.band == 1 else self.g.x.outputs)
+        return self.g.output_channels * (self.tile if self.height == 1 else self.g.x.outputs)
 
-    def cost(self) -> float:
+    @property
+    def scratch_words(self) -> int:
+        """The line buffer, and without a requantizer the sums that wait for the epilogue in C."""
+        sums = 0 if self.requantizer else self.height * self.width
+        return self.g.x.extent(self.g.x.outputs) * self.g.y.extent(self.height) + sums
+
+    @property
+    def cost(self) -> Cost:
         g = self.g
         tiles = g.batch * g.y.outputs * g.output_channels * -(-g.x.outputs // self.tile)
-        return self.routine().cost(tiles / (self.band * self.width // self.tile))
+        in_c = compiled_c(
+            operations=g.input.nbytes, outputs=3 * g.output.size * (not self.requantizer)
+        )
+        return self.write().cost(tiles / (self.height * self.width // self.tile)) + in_c
 
-    def routine(self) -> Routine:
-        """Takes a staged element, the channel's table, the first output, and `advance` per tile."""
-        r, sums, t = Routine(), HIGH[: self.tile], "r6"
-        y, x, staged, stream = self.g.y, self.g.x, Pointer("r0"), Pointer(TABLE)
+    def write(self) -> Thumb1Routine:
+        """The routine takes an input, the channel's record, an output, and `advance` per tile."""
+        sums, t = HIGH[: self.tile], "r6"
+        asm = Thumb1Routine(spare=t)
+        y, x, lines, stream = self.g.y, self.g.x, asm.pointer("r0"), Pointer(TABLE)
         line, (whole, rest) = WORD * x.extent(x.outputs), divmod(x.kernel, WORD)
-        r("ADD", "r3", "r2")
-        source, table, output, end = map(r.save, ("r0", TABLE, "r2", "r3"))
-        with r.loop(OUTPUT, end, self.band * self.width // self.tile, t):
-            r("RESTORE", staged.register, source)
-            r("RESTORE", TABLE, table)
-            r("LDM", TABLE, t)
+        asm.emit("ADD", "r3", "r2")
+        source, table, output, end = map(asm.save, ("r0", TABLE, "r2", "r3"))
+        with asm.loop(OUTPUT, end, self.height * self.width // self.tile):
+            asm.emit("RESTORE", lines.register, source)
+            asm.emit("RESTORE", TABLE, table)
+            asm.emit("LDM", TABLE, t)
             for total in sums:
-                r("MOV", total, t)
+                asm.emit("MOV", total, t)
             unroll = y.kernel if y.kernel * x.kernel <= _UNROLLED_TAPS else 1
-            for _ in r.repeat(y.kernel, unroll, stream, WORD * (whole + bool(rest)), t, staged):
-                for _ in r.repeat(whole, 1, stream, WORD, t, staged):
-                    self._taps(r, WORD, staged, sums)
+            for _ in asm.repeat(y.kernel, (stream, WORD * (whole + bool(rest))), unroll):
+                for _ in asm.repeat(whole, (stream, WORD)):
+                    self._taps(asm, WORD, lines, sums)
                 if rest:
-                    self._taps(r, rest, staged, sums)
-                staged.lead += y.dilation * line - WORD * x.kernel * x.dilation
-            staged.lead -= y.kernel * y.dilation * line
-            staged.lead += WORD * self.tile * x.stride if self.band == 1 else y.stride * line
-            r.settle(staged, t)
-            r("SAVE", staged.register, source)
-            if self.finish:
-                self.finish.write(r, sums, output, self.g.output_channels, self.advance)
+                    self._taps(asm, rest, lines, sums)
+                lines.move(y.dilation * line - WORD * x.kernel * x.dilation)
+            lines.move(-y.kernel * y.dilation * line)
+            lines.move(WORD * self.tile * x.stride if self.height == 1 else y.stride * line)
+            asm.sync(lines)
+            asm.emit("SAVE", lines.register, source)
+            if self.requantizer:
+                self.requantizer.store(asm, sums, output, self.g.output_channels, self.advance)
             else:
-                r("RESTORE", OUTPUT, output)
+                asm.emit("RESTORE", OUTPUT, output)
                 for total in sums:
-                    r("MOV", t, total)
-                    r("STM", OUTPUT, t)
-                r("SAVE", OUTPUT, output)
-        return r
+                    asm.emit("MOV", t, total)
+                    asm.emit("STM", OUTPUT, t)
+                asm.emit("SAVE", OUTPUT, output)
+        return asm
 
-    def _taps(self, r: Routine, count: int, staged: Pointer, sums: Sequence[str]) -> None:
-        """Adds the products of the next word of weights, and moves `staged` past its taps."""
+    def _taps(self, asm: Thumb1Routine, count: int, lines: Pointer, sums: Sequence[str]) -> None:
+        """Adds the products of the next word of weights, and moves `lines` past its taps."""
         x, weights, value, t = self.g.x, ("r2", "r3", "r4", "r5")[:count], "r6", "r7"
-        r("LDM", TABLE, t)
+        asm.emit("LDM", TABLE, t)
         for weight, byte in zip(weights, _BYTES, strict=False):
             if byte in (1, 2):
-                r("LSLS", weight, t, 24 - 8 * byte)
-                r("ASRS", weight, weight, 24)
+                asm.emit("LSLS", weight, t, 24 - 8 * byte)
+                asm.emit("ASRS", weight, weight, 24)
             elif byte:
-                r("ASRS", weight, t, 24)
+                asm.emit("ASRS", weight, t, 24)
             else:
-                r("SXTB", weight, t)
+                asm.emit("SXTB", weight, t)
         uses = defaultdict(list)
         for pixel, tap in np.ndindex(len(sums), count):
             uses[pixel * x.stride + tap * x.dilation].append((sums[pixel], weights[tap]))
         load = "LDRB" if self.g.input.dtype == ir.INT8 else "LDRH"
         for column, products in sorted(uses.items()):
-            r.access(load, value, staged, WORD * column, t)
+            with asm.sparing(t):
+                asm.access(load, value, at=lines, offset=WORD * column)
             for total, weight in products:
                 product = value if (total, weight) == products[-1] else t
                 if product == t:
-                    r("MOV", t, value)
-                r("MULS", product, weight)
-                r("ADD", total, product)
-        staged.lead += WORD * count * x.dilation
+                    asm.emit("MOV", t, value)
+                asm.emit("MULS", product, weight)
+                asm.emit("ADD", total, product)
+        lines.move(WORD * count * x.dilation)

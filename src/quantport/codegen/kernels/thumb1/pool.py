@@ -1,19 +1,16 @@
 """Pooling of int8, four channels to a load."""
 
+from collections.abc import Iterator
+
 from quantport import ir
 from quantport.codegen.epilogue import Epilogue
-from quantport.codegen.kernel import Code
-from quantport.codegen.syntax import render
-from quantport.codegen.unit import Unit
-from quantport.codegen.windows import Geometry
+from quantport.codegen.kernel import Candidate, Terms
+from quantport.codegen.kernels.portable.accumulate import pool_in_c
 
 _LANE = 0xFFFF  # a sum of unsigned bytes has half a word
 
 
-def pool(op: ir.Pool, node: ir.Node, unit: Unit) -> Code | None:
-    g = Geometry.of(op.window, node)
-    epilogue = Epilogue.of_pool(op, node)
-    if g.input.dtype != ir.INT8 or g.channels % 4 or (op.kind == "sum" and epilogue.bound > _LANE):
-        return None
-    body = render("thumb1/pool.c.j2", op=op, g=g, epilogue=epilogue)
-    return Code(f"{op.kind}_pool", body, epilogue.constants, overlaps=g.overlaps())
+def pool(op: ir.Pool, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
+    x, overflows = node.inputs[0], op.kind == "sum" and Epilogue.of_pool(op, node).bound > _LANE
+    if x.dtype == ir.INT8 and x.shape[3] % 4 == 0 and not overflows:
+        yield pool_in_c("thumb1", op, node, cycles_per_tap=6)

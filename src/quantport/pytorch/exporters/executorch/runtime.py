@@ -7,9 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from quantport.engines.process import ChildFailure, Worker, shared_worker
-
-RuntimeFailure = ChildFailure  # TEMPORARY
+from quantport.engines.process import Worker, shared_worker
 
 _keys = itertools.count()
 _released: list[int] = []  # programs for the worker to drop before it loads the next

@@ -1,24 +1,25 @@
 """The input rows under a strip of outputs, with their padding, so that kernels meet no border."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from quantport import ir
-from quantport.codegen.kernel import Code
-from quantport.codegen.kernels.helium.routine import CYCLES_PER_BYTE, VECTOR, WORD
+from quantport.codegen.asm.helium import VECTOR, WORD
+from quantport.codegen.cost import Cost, Prices
+from quantport.codegen.memory import Overlap
+from quantport.codegen.rows import Rows
 from quantport.codegen.syntax import render
 from quantport.codegen.windows import Geometry
 
-_RAM_PER_DOUBLING = 32768  # bytes that would be worth twice the time: 1% buys 328
 _CYCLES_TO_START, _CYCLES_PER_LINE, _CYCLES_PER_VECTOR = 60, 20, 2
 _ROUTINE_BYTES = 800
 _LONGEST_STRIP = 256
 
 
 @dataclass(frozen=True)
-class Band:
+class LineBuffer:
     """A line for each row of the kernel, long enough for `pixels` neighbouring outputs.
 
     Unless `copied` to the scratch, the lines are the input's own rows. Where dilation leaves
@@ -26,36 +27,34 @@ class Band:
     """
 
     geometry: Geometry
-    padding: int  # the value that it holds
+    padding: int  # the value that stands for padding
     copied: bool
     pixels: int = 1
 
     @classmethod
-    def of(cls, window: ir.Window, node: ir.Node, padding: int, *, slack: bool = False) -> "Band":
+    def of(cls, node: ir.Node, padding: int, *, slack: bool = False) -> "LineBuffer":
         """With `slack`, a kernel may read up to a vector past any element."""
-        g = Geometry.of(window, node)
+        g = Geometry.of(node)
         return cls(g, padding, slack or g.y.padded or g.x.padded)
 
-    def in_strips(self, per_pixel: float, per_strip: float = 0, ram_per_pixel: int = 0) -> "Band":
+    def in_strips(
+        self, prices: Prices, per_pixel: float, per_strip: float = 0, ram_per_pixel: int = 0
+    ) -> "LineBuffer":
         """With the strip that best trades RAM for time, given the kernel's cycles and scratch."""
         g = self.geometry
+        # Without a copy, the output has to keep a strip away from the input.
+        distance = min(self.pitch, g.output.nbytes // g.pixels)
 
-        def cost(band: Band) -> float:
-            strips, rest = -(-g.x.outputs // band.pixels), g.x.outputs % band.pixels
-            odd = (g.x.outputs // band.pixels) * (band.pixels % 2) + rest % 2
-            row = strips * (band.cycles + per_strip) + (g.x.outputs + odd / 4) * per_pixel
-            time = row * g.batch * g.y.outputs + bool(rest) * _ROUTINE_BYTES * CYCLES_PER_BYTE
-            return time * band.penalty(ram_per_pixel)
+        def cost(pixels: int) -> Cost:
+            lines, (whole, rest) = replace(self, pixels=pixels), divmod(g.x.outputs, pixels)
+            odd = whole * (pixels % 2) + rest % 2
+            starting = (whole + bool(rest)) * (lines.cycles + per_strip)
+            cycles = (starting + (g.x.outputs + odd / 4) * per_pixel) * g.batch * g.y.outputs
+            ram = (lines.nbytes or pixels * distance) + pixels * ram_per_pixel
+            return Cost(cycles, bool(rest) * _ROUTINE_BYTES, ram)
 
         lengths = range(1, min(g.x.outputs, _LONGEST_STRIP) + 1)
-        return min((replace(self, pixels=pixels) for pixels in lengths), key=cost)
-
-    def penalty(self, ram_per_pixel: int) -> float:
-        """The factor on a kernel's time that its RAM is worth."""
-        # Without a copy, the output has to keep a strip away from the input.
-        distance = min(self.pitch, self.geometry.output.nbytes // self.geometry.pixels)
-        ram = (self.nbytes or self.pixels * distance) + self.pixels * ram_per_pixel
-        return 1 + ram / _RAM_PER_DOUBLING
+        return replace(self, pixels=prices.cheapest(lengths, cost))
 
     @property
     def pixel(self) -> int:
@@ -63,7 +62,7 @@ class Band:
 
     @property
     def pitch(self) -> int:
-        """From the window of one output to that of the next."""
+        """The distance from the window of one output to that of the next."""
         return self.pixel * self.geometry.x.stride
 
     @property
@@ -72,7 +71,7 @@ class Band:
         return x.kernel if self.copied and x.dilation > (self.pixels - 1) * x.stride + 1 else 1
 
     def columns(self, pixels: int) -> int:
-        """Of a line."""
+        """The pixels in a line."""
         x = self.geometry.x
         return x.extent(pixels) if self.lines_per_row == 1 else (pixels - 1) * x.stride + 1
 
@@ -82,14 +81,14 @@ class Band:
 
     @property
     def steps(self) -> tuple[int, int]:
-        """From one tap to the next, down and across."""
+        """The distances from one tap to the next, down and across."""
         y, x = self.geometry.y, self.geometry.x
         down = self.line * self.lines_per_row if self.copied else y.dilation * x.size * self.pixel
         return down, self.line if self.lines_per_row > 1 else x.dilation * self.pixel
 
     @property
     def taps(self) -> list[int]:
-        """Where each lies, in row-major order."""
+        """Where each tap lies, in row-major order."""
         (down, across), g = self.steps, self.geometry
         return [ky * down + kx * across for ky, kx in np.ndindex(g.y.kernel, g.x.kernel)]
 
@@ -101,7 +100,7 @@ class Band:
 
     @property
     def cycles(self) -> float:
-        """To start a strip."""
+        """The cycles to start a strip."""
         lines = self.geometry.y.kernel * self.lines_per_row * self.copied
         return (
             _CYCLES_TO_START + lines * _CYCLES_PER_LINE + self.nbytes / VECTOR * _CYCLES_PER_VECTOR
@@ -111,20 +110,21 @@ class Band:
     def strips(self) -> float:
         return self.geometry.pixels / self.pixels
 
-    def code(
-        self,
-        name: str,
-        compute: Callable[[int], str],
-        constants: Mapping[str, np.ndarray],
-        extra_scratch: int = 0,
-    ) -> Code:
-        """A whole kernel. `compute` gives the statements for a strip of so many pixels, which see
-        the bytes `band` and the output `to`. Extra scratch follows the band.
+    @property
+    def cost(self) -> Cost:
+        """The cost of filling the lines."""
+        return Cost(self.cycles * self.strips)
+
+    @property
+    def overlaps(self) -> list[Overlap]:
+        return self.geometry.overlaps(self.pixels, buffered=self.copied)
+
+    def loops(self, rows: Rows, strip: Callable[[int], str]) -> str:
+        """The body of a kernel. `strip` gives the statements for so many pixels, which see the
+        lines as the bytes `band`, and the output `to`. Any other scratch follows the lines.
         """
-        g = self.geometry
+        g = self.geometry.crop(rows)
         rest = g.x.outputs % self.pixels
         pattern = np.full(2, self.padding, g.input.dtype).view(np.uint16)[0]
-        values = {"whole": compute(self.pixels), "rest": rest and compute(rest), "pattern": pattern}
-        body = render("helium/band.c.j2", b=self, g=g, **values)
-        overlaps = g.overlaps(self.pixels, buffered=self.copied)
-        return Code(name, body, constants, self.nbytes + extra_scratch, overlaps)
+        values = {"whole": strip(self.pixels), "rest": rest and strip(rest), "pattern": pattern}
+        return render("helium/line_buffer.c.j2", b=self, g=g, **values)

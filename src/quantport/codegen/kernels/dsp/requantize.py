@@ -1,4 +1,9 @@
-"""Rescales and stores a sum, mostly in three instructions: SMMLA, a saturating shift, the store."""
+"""Requantizes and stores an accumulator, mostly in three instructions:
+
+smmla  x, sum, multiplier, bias     the bias rounds, and holds the zero point
+ssat   x, #8, x, asr #shift
+strb   x, [output]
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,17 +11,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quantport import ir
+from quantport.codegen.asm.dsp import DspRoutine
+from quantport.codegen.asm.instruction import Register
+from quantport.codegen.asm.routine import Pointer
 from quantport.codegen.epilogue import Epilogue
 from quantport.codegen.integers import SATURATION_BITS, normalized
-from quantport.codegen.kernels.dsp.registers import Value
-from quantport.codegen.kernels.dsp.routine import Pointer, Routine
 
 _STORES = {1: "STRB", 2: "STRH"}
 _LEAST_SHIFT = 33  # the high word, and a bit below the result to round by
 
 
 @dataclass(frozen=True)
-class Finish:
+class DspRequantizer:
     """`clamp((high_word(sum * multiplier) + bias) >> shift, low, high)`, of `itemsize` bytes.
 
     With `own_shifts`, each channel also shifts its sum left and the high word right.
@@ -31,29 +37,29 @@ class Finish:
     own_shifts: bool = False
 
     @classmethod
-    def of(cls, epilogue: Epilogue) -> "Finish | None":
+    def of(cls, epilogue: Epilogue) -> "DspRequantizer | None":
         common, rescale = epilogue.common, epilogue.rescale
         if not common or not rescale or epilogue.dtype == ir.INT32:
             return None
         shared = None if np.ptp(common.multipliers) else int(common.multipliers.flat[0])
         size = epilogue.dtype.itemsize
-        finish = cls(common.bias, common.shift, rescale.low, rescale.high, size, shared)
-        return finish if finish.fits else None
+        requantizer = cls(common.bias, common.shift, rescale.low, rescale.high, size, shared)
+        return requantizer if requantizer.fits else None
 
     @classmethod
-    def of_conv(cls, op: ir.Conv, node: ir.Node) -> "Finish | None":
+    def of_conv(cls, op: ir.Conv, node: ir.Node) -> "DspRequantizer | None":
         """Factors of a quarter or more, as 4-bit weights often have, share no shift."""
         epilogue, rescale = Epilogue.of_conv(op, node), op.rescale
-        finish, size = cls.of(epilogue), epilogue.dtype.itemsize
-        if finish or not rescale or epilogue.accumulator != ir.INT32 or size not in _STORES:
-            return finish
+        requantizer, size = cls.of(epilogue), epilogue.dtype.itemsize
+        if requantizer or not rescale or epilogue.accumulator != ir.INT32 or size not in _STORES:
+            return requantizer
         # By channel, since one with a tiny factor may well have a huge bias.
         if np.any(op.channel_bounds(node.inputs[0].dtype) << _own_shifts(rescale)[1] >= 2**31):
             return None
         return cls(2 * rescale.zero_point + 1, 1, rescale.low, rescale.high, size, None, True)
 
-    def scaled(self, bits: int) -> "Finish":
-        """The same for a sum that is `2**bits` times too large."""
+    def scaled(self, bits: int) -> "DspRequantizer":
+        """The requantizer for a sum that is `2**bits` times too large."""
         return replace(self, bias=self.bias << bits, shift=self.shift + bits)
 
     @property
@@ -69,13 +75,13 @@ class Finish:
 
     @property
     def constants(self) -> list[int]:
-        """Those that all channels share."""
+        """The numbers that all channels share."""
         shared = () if self.own_shifts else (self.multiplier, self.addend)
         return [number for number in shared if number is not None]
 
     @property
     def words(self) -> int:
-        """Of each channel, in `table`."""
+        """The words of each channel in `table`."""
         return (self.multiplier is None) + self.own_shifts
 
     def table(self, epilogue: Epilogue, channels: int) -> np.ndarray:
@@ -90,8 +96,8 @@ class Finish:
         return np.array(columns, "<u4").reshape(self.words, channels).T
 
     def factors(
-        self, asm: Routine, table: Pointer, constant: Callable[[int], Value]
-    ) -> list[Value]:
+        self, asm: DspRoutine, table: Pointer, constant: Callable[[int], Register]
+    ) -> list[Register]:
         """What `store` needs for the next channel."""
         factors = [asm.next_word(table) for _ in range(self.words)]
         if self.own_shifts:  # a shift by a register reads only its low byte
@@ -99,7 +105,7 @@ class Finish:
         return factors + [constant(number) for number in self.constants]
 
     def store(
-        self, asm: Routine, total: Value, factors: list[Value], to: Pointer, offset: int
+        self, asm: DspRoutine, total: Register, factors: list[Register], to: Pointer, offset: int
     ) -> None:
         if self.own_shifts:
             multiplier, left, right = factors
@@ -116,7 +122,7 @@ class Finish:
                 asm.add(x, -slack)
                 x = asm.op("USAT0", x, self._bits)
             asm.add(x, self.low)
-        asm.store(_STORES[self.itemsize], x, to, offset)
+        asm.access(_STORES[self.itemsize], x, at=to, offset=offset)
 
     @property
     def _bits(self) -> int:

@@ -1,4 +1,4 @@
-"""How sums in 32-bit lanes are rescaled, narrowed and clamped."""
+"""Requantizes accumulators in 32-bit lanes: multiplies, narrows and clamps them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,25 +7,30 @@ from functools import cached_property
 import numpy as np
 
 from quantport import ir
+from quantport.codegen.asm.helium import HeliumRoutine
 from quantport.codegen.epilogue import Epilogue
 from quantport.codegen.integers import normalized
-from quantport.codegen.kernels.helium.routine import Routine
 
 NARROWING_SHIFT, LATE_SHIFT = 16, 7  # the most that each step of `narrow` can take
 _PER_LANE_STEPS = ["vqshl.s32", "vmulh.s32", "vrshl.s32"]
 
 
-def scale(r: Routine, x: str, multiplier: int, shift: int) -> int:
+def scale(asm: HeliumRoutine, x: str, multiplier: int, shift: int) -> int:
     """Multiplies in place by one factor. Returns the rounding shift that is left to do."""
     multiplier, shift = map(int, normalized(np.array(multiplier), np.array(shift)))
     if shift < 31:
-        r.emit("vqshl.s32", x, x, 31 - shift)
-    r.emit("vqrdmulh.s32" if shift <= 31 else "vqdmulh.s32", x, x, r.scalar(multiplier))
+        asm.emit("vqshl.s32", x, x, 31 - shift)
+    asm.emit("vqrdmulh.s32" if shift <= 31 else "vqdmulh.s32", x, x, asm.scalar(multiplier))
     return min(max(shift - 31, 0), 32)
 
 
 def narrow(
-    r: Routine, halves: Sequence[str], dtype: np.dtype, shift: int, zero_point: int, late: int = 0
+    asm: HeliumRoutine,
+    halves: Sequence[str],
+    dtype: np.dtype,
+    shift: int,
+    zero_point: int,
+    late: int = 0,
 ) -> str:
     """Shifts right, adds the zero point, and saturates to `dtype` at the low end of each lane.
 
@@ -36,38 +41,38 @@ def narrow(
     early = bits == 32 or shift > NARROWING_SHIFT or (bits == 16 and zero_point)
     for x, half in zip(halves, "bt", strict=False):
         if early and shift:
-            r.emit("vrshr.s32", x, x, shift)
+            asm.emit("vrshr.s32", x, x, shift)
         if bits > 8 and zero_point:
-            r.emit("vqadd.s32", x, x, r.scalar(zero_point))
+            asm.emit("vqadd.s32", x, x, asm.scalar(zero_point))
         if shift and not early:
-            r.emit(f"vqrshrn{half}.s32", result, x, shift)
+            asm.emit(f"vqrshrn{half}.s32", result, x, shift)
         elif bits < 32:
-            r.emit(f"vqmovn{half}.s32", result, x)
-    r.release(*halves[1:])
+            asm.emit(f"vqmovn{half}.s32", result, x)
+    asm.release(*halves[1:])
     if bits == 8:
         if zero_point:
-            r.emit("vqadd.s16", result, result, r.scalar(zero_point))
+            asm.emit("vqadd.s16", result, result, asm.scalar(zero_point))
         sign = "u" * (dtype.kind == "u")
         if late:
-            r.emit(f"vqrshr{sign}nb.s16", result, result, late)
+            asm.emit(f"vqrshr{sign}nb.s16", result, result, late)
         else:
-            r.emit(f"vqmov{sign}nb.s16", result, result)
+            asm.emit(f"vqmov{sign}nb.s16", result, result)
     return result
 
 
-def clamp(r: Routine, vectors: Sequence[str], dtype: np.dtype, low: int, high: int) -> None:
-    """In place, of what `narrow` gives."""
+def clamp(asm: HeliumRoutine, vectors: Sequence[str], dtype: np.dtype, low: int, high: int) -> None:
+    """Clamps the results of `narrow`, in place."""
     bits, sign = 8 * dtype.itemsize, "u" if dtype.kind == "u" else "s"
     for name, bound, limit in zip(("vmax", "vmin"), (low, high), ir.limits(dtype), strict=True):
         if bound != limit:
-            bounds = r.splat(bound, bits)
+            bounds = asm.splat(bound, bits)
             for x in vectors:
-                r.emit(f"{name}.{sign}{bits}", x, x, bounds)
-            r.release(bounds)
+                asm.emit(f"{name}.{sign}{bits}", x, x, bounds)
+            asm.release(bounds)
 
 
 @dataclass(frozen=True, eq=False)
-class Finish:
+class HeliumRequantizer:
     """An epilogue on vectors. With 64-bit sums, the caller multiplies and shifts them itself."""
 
     epilogue: Epilogue
@@ -113,12 +118,12 @@ class Finish:
             rows = [np.maximum(33 - shift, 0), multiplier, -np.clip(shift - 32, 1, 31)]
         return np.reshape(rows, (len(rows), -1)).astype(ir.INT32)
 
-    def scale(self, r: Routine, x: str, row: int, constant: str) -> None:
+    def scale(self, asm: HeliumRoutine, x: str, row: int, constant: str) -> None:
         """Applies one row of the constants. Each is applied in turn, and then `results`."""
         steps = ["vmulh.s32"] if len(self.constants) == 1 else _PER_LANE_STEPS
-        r.emit(steps[row], x, x, constant)
+        asm.emit(steps[row], x, x, constant)
 
-    def results(self, r: Routine, sums: Sequence[Sequence[str]]) -> list[str]:
+    def results(self, asm: HeliumRoutine, sums: Sequence[Sequence[str]]) -> list[str]:
         """A vector to store for each of `sums`, which is one vector or two halves to `narrow`."""
         rescale = self.epilogue.rescale
         if rescale is None:
@@ -128,9 +133,9 @@ class Finish:
             shift = 0
             if self.uniform and not self.wide:
                 for x in halves:
-                    shift = scale(r, x, *self.uniform)
+                    shift = scale(asm, x, *self.uniform)
             elif common := self.epilogue.common:
                 shift = common.shift
-            vectors.append(narrow(r, halves, self.dtype, shift, rescale.zero_point))
-        clamp(r, vectors, self.dtype, rescale.low, rescale.high)
+            vectors.append(narrow(asm, halves, self.dtype, shift, rescale.zero_point))
+        clamp(asm, vectors, self.dtype, rescale.low, rescale.high)
         return vectors

@@ -1,4 +1,4 @@
-"""Rescales sums to int8 exactly, with two or three 32-bit products each.
+"""Requantizes sums to int8 exactly, with two or three 32-bit products each.
 
 The clamp comes first: one comparison tells whether a sum lies in the span that does not saturate.
 A sum in that span is short, so its product with a short piece of the multiplier fits a word.
@@ -13,7 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantport import ir
-from quantport.codegen.kernels.thumb1.routine import Pointer, Routine
+from quantport.codegen.asm.routine import Pointer
+from quantport.codegen.asm.thumb1 import Thumb1Routine
 
 TABLE, OUTPUT = "r1", "r7"
 _FRACTION = 24  # bits below the result
@@ -21,18 +22,18 @@ _MOST_PIECES = 6
 
 
 @dataclass(frozen=True, eq=False)
-class Finish:
+class Thumb1Requantizer:
     """A channel's words are `span << width | pieces[-2]`, `pieces[-1]`, the lower pieces, and
     then, if `signed`, its start. The caller's sums must be less their channel's start."""
 
     rescale: ir.Rescale
     starts: np.ndarray  # each channel's least sum that does not saturate
-    spans: np.ndarray  # how many do not
+    spans: np.ndarray  # how many sums do not
     width: int  # of each piece but the top one
     pieces: int  # below the top one
 
     @classmethod
-    def of(cls, op: ir.Conv, node: ir.Node) -> "Finish | None":
+    def of(cls, op: ir.Conv, node: ir.Node) -> "Thumb1Requantizer | None":
         rescale, bound = op.rescale, op.bound(ir.INT8)
         if not rescale or (node.inputs[0].dtype, rescale.dtype) != (ir.INT8, ir.INT8):
             return None
@@ -53,59 +54,61 @@ class Finish:
     def signed(self) -> bool:
         return bool(self.starts.any())
 
-    def table(self, biases: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """A row for each channel: the first value of its sums, its words of `weights`, and what
-        `write` reads."""
+    def parameters(self, biases: np.ndarray) -> np.ndarray:
+        """A row for each channel: the first value of its sums, and the words that `store` reads."""
         width, bits = self.width, _FRACTION + self.width * self.pieces
         multipliers = self.rescale.multiplier.astype(object) << bits >> self.rescale.shift
         *lower, upper = (multipliers >> n * width & (1 << width) - 1 for n in range(self.pieces))
         columns = [self.spans << width | upper, multipliers >> self.pieces * width, *lower]
-        return words(biases - self.starts, weights, *columns, *[self.starts] * self.signed)
+        return words(biases - self.starts, *columns, *[self.starts] * self.signed)
 
-    def write(self, r: Routine, sums: Sequence[str], output: int, pitch: int, advance: int) -> None:
+    def store(
+        self, asm: Thumb1Routine, sums: Sequence[str], output: int, pitch: int, advance: int
+    ) -> None:
         """Stores the results `pitch` apart, from the address in the slot `output`, which then moves
         by `advance` and is left in OUTPUT too. TABLE passes the channel's last word."""
         span, upper, top, offset, a, t, to = "r0", "r2", "r3", "r4", "r5", "r6", Pointer(OUTPUT)
         lower = self.pieces - 1
-        r("LDM2", TABLE, upper, top)
-        r("LSRS", span, upper, self.width)
-        r("LSLS", upper, upper, 32 - self.width)
-        r("LSRS", upper, upper, 32 - self.width)
-        r.constant(offset, 2 * self.rescale.zero_point + 1 << _FRACTION - 1)
-        r("RESTORE", to.register, output)
+        asm.emit("LDM2", TABLE, upper, top)
+        asm.emit("LSRS", span, upper, self.width)
+        asm.emit("LSLS", upper, upper, 32 - self.width)
+        asm.emit("LSRS", upper, upper, 32 - self.width)
+        asm.set(offset, 2 * self.rescale.zero_point + 1 << _FRACTION - 1)
+        asm.emit("RESTORE", to.register, output)
         if lower:  # the lower pieces need its register
-            r("SUBS", TABLE, 4)
-        for index, total in enumerate(sums):
-            r("MOV", a, total)
-            with saturate(r, a, span, self.rescale, t):
-                self._multiply(r, a, upper, top, t)
-                r("ADD", a, offset)
-                r("LSRS", a, a, _FRACTION)
-            r.access("STRB", a, to, index * pitch, t)
-        to.lead += advance
-        r.settle(to, t)
-        r("SAVE", to.register, output)
-        r.add(TABLE, 4 * (bool(lower) + lower + self.signed), t)
+            asm.emit("SUBS", TABLE, 4)
+        with asm.sparing(t):
+            for index, total in enumerate(sums):
+                asm.emit("MOV", a, total)
+                with saturate(asm, a, span, self.rescale, t):
+                    self._multiply(asm, a, upper, top, t)
+                    asm.emit("ADD", a, offset)
+                    asm.emit("LSRS", a, a, _FRACTION)
+                asm.access("STRB", a, at=to, offset=index * pitch)
+            to.move(advance)
+            asm.sync(to)
+        asm.save(to.register, output)
+        asm.add(TABLE, 4 * (bool(lower) + lower + self.signed))
 
-    def _multiply(self, r: Routine, a: str, upper: str, top: str, t: str) -> None:
-        lower = self.pieces - 1
+    def _multiply(self, asm: Thumb1Routine, a: str, upper: str, top: str, t: str) -> None:
+        lower, table = self.pieces - 1, Pointer(TABLE)
         if self.signed:
-            r("LDR", t, TABLE, 4 * (bool(lower) + lower))
-            r("ADD", a, t)
+            asm.access("LDR", t, at=table, offset=4 * (bool(lower) + lower))
+            asm.emit("ADD", a, t)
         for n in range(self.pieces):
             product = top if n else t
             if n < lower:
-                r("LDR", product, TABLE, 4 + 4 * n)
+                asm.access("LDR", product, at=table, offset=4 + 4 * n)
             else:
-                r("MOV", product, upper)
-            r("MULS", product, a)
+                asm.emit("MOV", product, upper)
+            asm.emit("MULS", product, a)
             if n:
-                r("ADD", t, product)
-            r("ASRS" if self.signed else "LSRS", t, t, self.width)
+                asm.emit("ADD", t, product)
+            asm.emit("ASRS" if self.signed else "LSRS", t, t, self.width)
         if lower:
-            r("LDR", top, TABLE, 0)
-        r("MULS", a, top)
-        r("ADD", a, t)
+            asm.access("LDR", top, at=table)
+        asm.emit("MULS", a, top)
+        asm.emit("ADD", a, t)
 
 
 def words(*columns: np.ndarray) -> np.ndarray:
@@ -114,22 +117,24 @@ def words(*columns: np.ndarray) -> np.ndarray:
 
 
 @contextmanager
-def saturate(r: Routine, x: str, span: str, rescale: ir.Rescale, spare: str) -> Iterator[None]:
+def saturate(
+    asm: Thumb1Routine, x: str, span: str, rescale: ir.Rescale, spare: str
+) -> Iterator[None]:
     """Runs its body if `0 <= x < span`, and else leaves that end of the clamp in x's low byte."""
-    inside, done = r.label(), r.label()
-    r("CMP", x, span)
-    r("BLO", inside, "f")
+    inside, done = asm.label(), asm.label()
+    asm.emit("CMP", x, span)
+    asm.emit("BLO", inside, "f")
     if rescale.high - rescale.low == 255:
-        r("LSRS", x, x, 31)
+        asm.emit("LSRS", x, x, 31)
     else:
-        r("ASRS", x, x, 31)
-        r("MOVS", spare, (rescale.low - rescale.high) % 256)
-        r("ANDS", x, spare)
-    r("ADDS", x, rescale.high % 256)
-    r("B", done, "f")
-    r("LABEL", inside)
+        asm.emit("ASRS", x, x, 31)
+        asm.emit("MOVS", spare, (rescale.low - rescale.high) % 256)
+        asm.emit("ANDS", x, spare)
+    asm.emit("ADDS", x, rescale.high % 256)
+    asm.emit("B", done, "f")
+    asm.emit("LABEL", inside)
     yield
-    r("LABEL", done)
+    asm.emit("LABEL", done)
 
 
 def _first_sums(rescale: ir.Rescale, result: int, bound: int) -> np.ndarray:

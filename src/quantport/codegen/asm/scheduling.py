@@ -1,0 +1,53 @@
+"""Reorders instructions within a block, as far as their declared reads and writes allow."""
+
+from collections.abc import Callable, Sequence
+
+from quantport.codegen.asm.instruction import Instruction
+
+_LOOKAHEAD = 12
+
+
+def group_loads(code: Sequence[Instruction], free: list[int]) -> list[Instruction]:
+    """Moves each load up to the access before it, for a core that pipelines such neighbours.
+
+    `free` counts the free registers after each instruction. A load holds one for longer.
+    """
+    done: list[Instruction] = []
+    waiting: list[int] = []  # the positions of the instructions since the last access
+    room = 0  # registers free just after that access, if it is in this block
+    for position, this in enumerate(code):
+        unit = this.opcode.unit
+        if unit == "scalar" and not this.opcode.is_barrier:
+            waiting.append(position)
+        elif (
+            unit == "load"
+            and room
+            and all(free[at] and not this.conflicts(code[at]) for at in waiting)
+        ):
+            done.append(this)
+            room -= 1
+            for at in waiting:
+                free[at] -= 1
+        else:
+            done += [code[at] for at in waiting]
+            done.append(this)
+            waiting, room = [], 0 if this.opcode.is_barrier else free[position]
+    return done + [code[at] for at in waiting]
+
+
+def avoid_stalls(
+    code: Sequence[Instruction], stalls: Callable[[Instruction, Instruction], bool]
+) -> list[Instruction]:
+    """After each instruction comes the first one that may run there and would not stall."""
+    done: list[Instruction] = []
+    pending = list(code)
+    while pending:
+        choice = 0
+        for position, this in enumerate(pending[:_LOOKAHEAD] if done else ()):
+            if this.opcode.is_barrier:
+                break
+            if not (stalls(done[-1], this) or any(map(this.conflicts, pending[:position]))):
+                choice = position
+                break
+        done.append(pending.pop(choice))
+    return done

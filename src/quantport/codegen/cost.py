@@ -1,0 +1,69 @@
+"""What code costs, and the one table of prices that weighs cycles against flash and RAM."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from operator import add
+from typing import TypeVar
+
+Option = TypeVar("Option")
+
+
+@dataclass(frozen=True)
+class Cost:
+    """An estimate for one inference. Code that cannot be built takes infinite cycles."""
+
+    cycles: float = 0
+    flash: float = 0  # bytes
+    ram: float = 0  # bytes
+    busy_flash: float = 0  # the bytes of each routine times its cycles
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(*map(add, vars(self).values(), vars(other).values()))
+
+
+@dataclass(frozen=True)
+class Prices:
+    """What a byte must save to be worth its room."""
+
+    flash_cycles: float  # cycles, for a byte of flash
+    flash_share: float = 0  # and besides, a share of the time of the routine that it is in
+    ram_share: float = 0  # a share of the layer's time, for a byte of RAM
+
+    def of(self, cost: Cost) -> float:
+        flash = cost.flash * self.flash_cycles + cost.busy_flash * self.flash_share
+        return (cost.cycles + flash) * (1 + cost.ram * self.ram_share)
+
+    def cheapest(self, options: Iterable[Option], cost: Callable[[Option], Cost]) -> Option:
+        """The first wins a tie."""
+        return min(dict.fromkeys(options), key=lambda option: self.of(cost(option)))
+
+    def cheapest_built(
+        self,
+        options: Iterable[Option],
+        estimate: Callable[[Option], Cost],
+        cost: Callable[[Option], Cost],
+        margin: float,
+    ) -> Option:
+        """As `cheapest`, where `cost` has to build a routine, which takes milliseconds.
+
+        It builds only the options whose estimate is within `margin` of the best that fits.
+        """
+        guesses = {option: self.of(estimate(option)) for option in options}
+        ranked = sorted(guesses, key=guesses.__getitem__)
+        limit = next(guesses[x] for x in ranked if cost(x).cycles < math.inf) * (1 + margin)
+        return self.cheapest((option for option in guesses if guesses[option] <= limit), cost)
+
+
+# By instruction set. A slower core runs on a smaller chip, where flash is worth more.
+PRICES = {
+    "portable": Prices(flash_cycles=0.75),
+    "thumb1": Prices(flash_cycles=4, flash_share=0.01 / 250),
+    "dsp": Prices(flash_cycles=0.75),
+    "helium": Prices(flash_cycles=0.5, ram_share=0.01 / 327.68),
+}
+
+
+def compiled_c(*, macs: float = 0, outputs: float = 0, operations: float = 0) -> Cost:
+    """A rough cost of loops in C, from GCC's code for a Cortex-M4. `outputs` are requantized."""
+    return Cost(20 + 8 * macs + 14 * outputs + 2 * operations, flash=150)

@@ -1,0 +1,64 @@
+"""The one table of cores: their kernels, compiler flags and emulators, and what figures mean."""
+
+from dataclasses import replace
+
+from quantport.engines.core import Core
+
+_ESTIMATE = (
+    "Cycles are an estimate from a timing model of the {} with no memory wait states, "
+    "not a measurement on silicon."
+)
+
+
+def _dsp_core(name: str, fpu: str, zig_features: str, caveat: str = "") -> Core:
+    """Each of these is timed as a Cortex-M4."""
+    return Core(
+        name.lower(),
+        "dsp",
+        f"C with DSP kernels for {name}, run on Unicorn",
+        ("-mthumb", f"-mcpu={name.lower()}", "-mfloat-abi=hard", f"-mfpu={fpu}"),
+        ("-target", "thumb-freestanding-eabihf", f"-mcpu={zig_features}"),
+        "unicorn",
+        name.upper().replace("-", "_"),
+        "m4",
+        _ESTIMATE.format("Cortex-M4") + caveat,
+    )
+
+
+_M0PLUS = Core(
+    "cortex-m0plus",
+    "thumb1",
+    "C for Cortex-M0+, run on Unicorn",
+    ("-mthumb", "-mcpu=cortex-m0plus", "-mfloat-abi=soft"),
+    ("-target", "thumb-freestanding-eabi", "-mcpu=cortex_m0plus"),
+    "unicorn",
+    "CORTEX_M0",
+    "m0plus",
+    _ESTIMATE.format("Cortex-M0+"),
+)
+_M55 = Core(
+    "cortex-m55",
+    "helium",
+    "C with Helium kernels for Cortex-M55, run on QEMU",
+    ("-mthumb", "-mcpu=cortex-m55", "-mfloat-abi=hard"),
+    ("-target", "thumb-freestanding-eabihf", "-mcpu=cortex_m55+mve_fp+fp_armv8d16"),
+    "qemu",
+    "mps3-an547",
+    None,
+    "Instructions are counted on QEMU's Cortex-M55; there is no cycle model for Helium.",
+)
+_M7_CAVEAT = " The Cortex-M7's dual issue and caches are not modelled."
+_M33_CAVEAT = " The Cortex-M33's own pipeline is not modelled."
+
+CORES = {
+    core.name: core
+    for core in [
+        _M0PLUS,
+        _dsp_core("Cortex-M4", "fpv4-sp-d16", "cortex_m4+vfp4d16sp"),
+        _dsp_core("Cortex-M7", "fpv5-sp-d16", "cortex_m7+fp_armv8d16sp", _M7_CAVEAT),
+        _dsp_core("Cortex-M33", "fpv5-sp-d16", "cortex_m33+dsp+fp_armv8d16sp", _M33_CAVEAT),
+        _M55,
+        # Built as for the M55, whose instructions it shares: QEMU has no M85, nor has GCC 12.2.
+        replace(_M55, name="cortex-m85", summary=_M55.summary.replace("M55", "M85")),
+    ]
+}

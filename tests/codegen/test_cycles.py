@@ -1,0 +1,88 @@
+"""Each kernel's cycles on its core's timing model, which are the same in every run.
+
+Cortex-M55 has no such model, so its figures count instructions.
+"""
+
+import pytest
+
+from quantport import ir
+from quantport.engines import start_core
+from quantport.ir import INT8, INT16, INT32, operand
+from quantport.targets.cores import CORES
+from support.c_graphs import Layers, generated_for
+
+SAME = ir.Window((3, 3), padding=((1, 1), (1, 1)))
+TARGETS = ("cortex-m0plus", "cortex-m4", "cortex-m55")
+
+
+def conv(shape, outputs, window=None, groups=1, dtype=INT8, **how):
+    return lambda net: net.conv(net.input(shape, dtype), outputs, window, groups, **how)
+
+
+def shared(shape, outputs, groups=1):
+    def build(net):
+        x = net.input(shape)
+        net.conv(net.input((1, 2, 2, shape[3])), outputs, SAME, groups)
+        net.output(net.graph.nodes[-1].output)
+        return net.add(net.graph.nodes[-1].op, x)
+
+    return build
+
+
+def pool(kind):
+    def build(net):
+        rescale = net.rescale(1 / 9, INT8) if kind == "sum" else None
+        return net.add(ir.Pool(kind, ir.Window((3, 3)), 0, rescale), net.input((1, 8, 8, 32)))
+
+    return build
+
+
+def matmul(net):
+    op = ir.MatMul((1, -2), net.rescale(0.001, INT8))
+    return net.add(op, net.input((1, 16, 32)), net.input((1, 32, 16)))
+
+
+def add(net):
+    a, b = (operand(i, INT8).rescale(ir.Rescale.by(2**19 + i, INT32), 3) for i in range(2))
+    op = ir.Map((a + b).rescale(net.rescale(2.0**-20, INT8)))
+    return net.add(op, net.input((1024,)), net.input((1024,)))
+
+
+def total(net):
+    return net.add(ir.Reduce("sum", (1,), operand(0, INT8).cast(INT32)), net.input((8, 128)))
+
+
+# For each of TARGETS: the kernel, and the most cycles for each MAC or, without MACs, each output.
+LAYERS = [
+    (conv((1, 8, 8, 16), 16, SAME), "paired 3.5", "im2col 1.16", "direct 0.139"),
+    (conv((1, 8, 8, 3), 16, SAME), "paired 5.03", "im2col 1.44", "im2col 0.263"),
+    (conv((1, 8, 8, 16), 16, SAME, weights=(-8, 7)), "paired 3.27", "im2col 1.46", "direct 0.169"),
+    (conv((1, 8, 8, 16), 16, SAME, dtype=INT16), "dense 4.84", "im2col 1.25", "direct 0.267"),
+    (conv((1, 6, 6, 32), 32), "paired 3.86", "im2col 1.22", "direct 0.184"),
+    (conv((1, 6, 6, 32), 8), "paired 4.66", "pointwise 1.42", "direct 0.186"),
+    (conv((1, 1, 1, 128), 64), "dense 4.43", "dense 1.38", "direct 0.168"),
+    (conv((1, 12, 12, 16), 16, SAME, 16), "depthwise 7.76", "depthwise 2.01", "depthwise 0.828"),
+    (shared((1, 8, 8, 16), 16), "paired 3.52", "im2col 1.17", "direct 0.138"),
+    (shared((1, 12, 12, 16), 16, 16), "depthwise 7.76", "depthwise 2.04", "depthwise 0.831"),
+    (pool("max"), "pool 66.4", "pool 11.8", "pool 1.47"),
+    (pool("sum"), "pool 89.6", "pool 17.7", "pool 4.06"),
+    (matmul, "matmul 7.33", "matmul 2.18", "matmul 0.356"),
+    (add, "add 18.4", "portable.map 9.28", "map 2.33"),
+    (total, "portable.reduce 672", "portable.reduce 503", "reduce 115"),
+]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_cycles_are_bounded_and_near_their_estimates(target):
+    net, core = Layers(), CORES[target]
+    results = [build(net) for build, *_ in LAYERS]
+    net.output(*results)
+    module, program = generated_for(net.graph, target)
+    measured = start_core(module, core, "gcc").measure([x.tobytes() for x in net.draw()])
+    steps = {x.node.output: (x, n) for x, n in zip(program.steps, measured.step_costs, strict=True)}
+    for result, (_, *limits) in zip(results, LAYERS, strict=True):
+        (step, cycles), (kernel, most) = steps[result], limits[TARGETS.index(target)].split()
+        kernel = kernel if "." in kernel else f"{core.instruction_set}.{kernel}"
+        assert step.choice.kernel == kernel, step.node.layer
+        assert 0.8 * float(most) < cycles / (step.node.macs or result.size) <= float(most), kernel
+        assert 2 / 3 < step.choice.code.cycles / cycles < 3 / 2, f"the estimate of {kernel}"
