@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import quantport as qp
-from support.lowering import Lambda, rounded
+from support.lowering import rounded, traced
 
 CODES = torch.arange(-128.0, 128)
 
@@ -21,7 +21,7 @@ def test_sums_round_as_the_exact_sum_does_but_near_a_half(dtype):
         a, b = rounded(a, 1.0, 0, dtype), rounded(b, 1.0, 0, dtype)
         return tuple(rounded(a * p + b * q, step, 0, dtype) for p, q, step in scales)
 
-    results = qp.compile(Lambda(sums), (x, y), target="reference", integer_only=True)(x, y)
+    results = qp.compile(traced(sums, (x, y)), (x, y), target="reference", integer_only=True)(x, y)
     limits = torch.iinfo(dtype)
     for actual, (p, q, step) in zip(results, scales, strict=True):
         p, q = torch.tensor([p, q]).double()

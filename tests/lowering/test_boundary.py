@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 import quantport as qp
-from support.lowering import Lambda, rounded
+from support.lowering import rounded, traced
 
 
 def compiled(function, *inputs, target="c"):
-    return qp.compile(Lambda(function), inputs, target=target)
+    return qp.compile(traced(function, inputs), inputs, target=target)
 
 
 def test_quantized_ends_are_integers_in_the_models_order():
@@ -30,7 +30,7 @@ def test_quantized_ends_are_integers_in_the_models_order():
     torch.testing.assert_close(artifact(x, y), forward(x, y), rtol=0, atol=0)
 
 
-def test_an_input_read_on_two_grids_stays_float():
+def test_an_input_read_on_two_scales_stays_float():
     def forward(x):
         return rounded(x, 0.1), rounded(x, 0.03)
 

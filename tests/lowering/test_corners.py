@@ -9,7 +9,7 @@ from torch import nn
 
 import quantport as qp
 from quantport.lowering.qparams import QParams
-from support.lowering import Lambda, assert_lowered, rounded
+from support.lowering import Lambda, assert_lowered, rounded, traced
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +18,7 @@ def seed():
 
 
 def assert_same(function, *inputs, atol=0.0, target="reference", **options):
-    artifact = qp.compile(Lambda(function), inputs, target=target, **options)
+    artifact = qp.compile(traced(function, inputs), inputs, target=target, **options)
     torch.testing.assert_close(artifact(*inputs), function(*inputs), rtol=0, atol=atol)
 
 

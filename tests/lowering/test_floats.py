@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import quantport as qp
-from support.lowering import Lambda, rounded
+from support.lowering import Lambda, rounded, traced
 
 NAMES = "abs ceil cos erf exp expm1 floor neg round sigmoid sign sin square tanh trunc"
 ACTIVATIONS = """celu elu gelu hardshrink hardsigmoid hardswish leaky_relu logsigmoid mish relu6
@@ -28,20 +28,16 @@ POINTWISE = [
 
 
 def assert_same_in_float(model, x, target):
-    artifact = qp.compile(model.eval(), (x,), target=target)
-    torch.testing.assert_close(artifact(x), model(x), rtol=2e-5, atol=2e-5)
-    return artifact(x)
+    """The reference is close to PyTorch, and `target` computes the reference's very bits."""
+    graph = traced(model.eval(), [x])
+    actual, reference = (qp.compile(graph, (x,), target=t)(x) for t in (target, "reference"))
+    torch.testing.assert_close(reference, model(x), rtol=2e-5, atol=2e-5)
+    torch.testing.assert_close(actual, reference, rtol=0, atol=0)
 
 
 def test_pointwise_functions():
     x = torch.cat([torch.randn(300) * 4, torch.randn(50) / 100, torch.arange(-6, 6.5, 0.5)])
-    model = Lambda(lambda x: tuple(f(x) for f in POINTWISE))
-    torch.testing.assert_close(
-        assert_same_in_float(model, x, "c"),
-        assert_same_in_float(model, x, "reference"),
-        rtol=0,
-        atol=0,
-    )
+    assert_same_in_float(Lambda(lambda x: tuple(f(x) for f in POINTWISE)), x, "c")
 
 
 def test_layers():
@@ -60,8 +56,7 @@ def test_layers():
         nn.Linear(64, 5),
         nn.LogSoftmax(1),
     )
-    x = torch.randn(2, 3, 5, 5)
-    assert torch.equal(*(assert_same_in_float(model, x, t) for t in ("cortex-m4", "reference")))
+    assert_same_in_float(model, torch.randn(2, 3, 5, 5), "cortex-m4")
 
 
 def test_integer_only_names_the_float_layers():

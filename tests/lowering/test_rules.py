@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import quantport as qp
-from support.lowering import Lambda, assert_lowered, draw, grid_of, int8_weight, rounded
+from support.lowering import assert_lowered, draw, int8_weight, qparams_of, rounded, traced
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 widths = pytest.mark.parametrize("dtype", [torch.int8, torch.int16], ids=["a8", "a16"])
@@ -17,12 +17,10 @@ ACTIVATIONS = [
     lambda x: x,
     F.relu,
     F.relu6,
-    partial(F.relu, inplace=True),
-    partial(F.relu6, inplace=True),
     lambda x: x.clamp(-0.3, 0.8),
-    lambda x: x.clamp_(min=0.1),
+    lambda x: x.clamp(min=0.1),
     lambda x: x.clamp_max(0.5),
-    partial(F.hardtanh, inplace=True),
+    F.hardtanh,
 ]
 
 
@@ -74,7 +72,7 @@ def test_bias_that_would_overflow_the_accumulator():
 
 
 @widths
-def test_batch_norm(dtype):
+def test_batch_and_instance_norm(dtype):
     def case(kind, *sizes):
         norm = kind(5, eps=choice([1e-5, 0.1]), affine=choice([True, False])).eval()
         for tensor in (*norm.parameters(), norm.running_mean):
@@ -83,7 +81,12 @@ def test_batch_norm(dtype):
         return norm, [draw(2, 5, *sizes)]
 
     kinds = [(nn.BatchNorm1d,), (nn.BatchNorm1d, 7), (nn.BatchNorm2d, 3, 4)]
-    assert_lowered([case(*kind) for kind in kinds * 2], dtype)
+    others = [
+        norm_case(nn.InstanceNorm2d(3, affine=True), 2, 3, 5, 4),
+        norm_case(nn.InstanceNorm1d(3, track_running_stats=True), 2, 3, 5),
+        norm_case(nn.BatchNorm1d(3, track_running_stats=False), 2, 3, 5),
+    ]
+    assert_lowered([case(*kind) for kind in kinds * 2] + others, dtype)
 
 
 @widths
@@ -95,7 +98,6 @@ def test_arithmetic(dtype):
         torch.mul,
         lambda x, y: torch.add(x, y, alpha=-2.5),
         lambda x, y: F.relu(x + y),
-        lambda x, y: x.add_(y).relu_(),
         lambda x, y: (x + y + row) * column,
     ]
     unary = [
@@ -115,6 +117,37 @@ def test_arithmetic(dtype):
 @widths
 def test_activations_alone(dtype):
     assert_lowered([(f, [draw(300)]) for f in ACTIVATIONS], dtype)
+
+
+@widths
+def test_calls_in_place(dtype):
+    """These are kept apart, since one such call makes a whole graph slow to capture."""
+    kernel, matrix = int8_weight(torch.randn(3, 2, 3)), int8_weight(torch.randn(4, 9))
+    activations = [
+        partial(F.relu, inplace=True),
+        partial(F.relu6, inplace=True),
+        partial(F.hardtanh, inplace=True),
+        lambda x: x.clamp_(min=0.1),
+    ]
+    functions = [
+        *activations,
+        lambda x: activations[1](F.conv1d(x, kernel())),
+        lambda x: F.linear(x, matrix()).clamp_(min=0.1),
+        lambda x: F.dropout(x, training=False),
+    ]
+    cases = [(f, [draw(8, 2, 9)]) for f in functions]
+    cases += [(lambda x, y: x.add_(y).relu_(), [draw(3, 4, 6), draw(4, n)]) for n in (6, 1)]
+    assert_lowered(cases, dtype)
+
+
+def test_assignment_to_slices():
+    def overwritten(x):
+        y = x.clone()
+        y[:, 1:3] = x[:, :2]
+        y[..., -1] = x[..., 0]
+        return y
+
+    assert_lowered([(overwritten, [draw(1, 8, 4, 6)])], steps=0)
 
 
 def test_any_pointwise_chain_is_a_table():
@@ -199,7 +232,6 @@ def test_movement():
         lambda x: x[:, 1:, ::2, -1],
         lambda x: torch.cat(x.chunk(2, dim=3)[::-1], dim=-1),
         lambda x: torch.stack([x[0], x[1].relu()], dim=2),
-        lambda x: F.dropout(x, training=False),
     ]
     assert_lowered([(f, [draw(2, 3, 4, 5)]) for f in functions])
 
@@ -240,27 +272,25 @@ def test_matmul(dtype):
     assert_lowered(cases, dtype)
 
 
+def norm_case(norm, *shape, gain=1):
+    for tensor in norm.parameters():
+        nn.init.normal_(tensor)
+    rows = torch.logspace(0, -1.5, shape[0]).reshape(-1, *[1] * (len(shape) - 1))
+    return norm.eval(), [draw(*shape) * rows * gain]
+
+
 @widths
 def test_norms(dtype):
-    def case(norm, *shape, gain=1):
-        for tensor in norm.parameters():
-            nn.init.normal_(tensor)
-        rows = torch.logspace(0, -1.5, shape[0]).reshape(-1, *[1] * (len(shape) - 1))
-        return norm.eval(), [draw(*shape) * rows * gain]
-
     cases = [
-        case(nn.LayerNorm(16), 6, 16),
-        case(nn.LayerNorm(700), 3, 700),
-        case(nn.LayerNorm(2), 9, 2),
-        case(nn.LayerNorm((3, 5), eps=0.3, elementwise_affine=False), 4, 3, 5),
-        case(nn.LayerNorm(9, bias=False), 4, 9, gain=1e-4),
-        case(nn.RMSNorm(24), 5, 2, 24),
-        case(nn.RMSNorm(7, eps=1e-2), 5, 7),
-        case(nn.GroupNorm(2, 6), 2, 6, 11, 9),
-        case(nn.GroupNorm(1, 4), 3, 4, 10),
-        case(nn.InstanceNorm2d(3, affine=True), 2, 3, 5, 4),
-        case(nn.InstanceNorm1d(3, track_running_stats=True), 2, 3, 5),
-        case(nn.BatchNorm1d(3, track_running_stats=False), 2, 3, 5),
+        norm_case(nn.LayerNorm(16), 6, 16),
+        norm_case(nn.LayerNorm(700), 3, 700),
+        norm_case(nn.LayerNorm(2), 9, 2),
+        norm_case(nn.LayerNorm((3, 5), eps=0.3, elementwise_affine=False), 4, 3, 5),
+        norm_case(nn.LayerNorm(9, bias=False), 4, 9, gain=1e-4),
+        norm_case(nn.RMSNorm(24), 5, 2, 24),
+        norm_case(nn.RMSNorm(7, eps=1e-2), 5, 7),
+        norm_case(nn.GroupNorm(2, 6), 2, 6, 11, 9),
+        norm_case(nn.GroupNorm(1, 4), 3, 4, 10),
     ]
     assert_lowered(cases, dtype)
 
@@ -327,12 +357,6 @@ def test_resize(dtype):
 def test_fixed_patterns():
     picks = torch.tensor([3, 0, -1])
 
-    def overwritten(x):
-        y = x.clone()
-        y[:, 1:3] = x[:, :2]
-        y[..., -1] = x[..., 0]
-        return y
-
     functions = [
         partial(F.pixel_shuffle, upscale_factor=2),
         partial(F.pixel_unshuffle, downscale_factor=2),
@@ -345,17 +369,16 @@ def test_fixed_patterns():
         lambda x: x[:, picks, picks],
         lambda x: x.unfold(3, 3, 2),
         lambda x: torch.cat(x.unbind(1)[1:3]),
-        overwritten,
     ]
     assert_lowered([(f, [draw(1, 8, 4, 6)]) for f in functions], steps=0)
 
 
 def test_asymmetric_weights():
     weight = torch.randn(4, 2, 3) + 1
-    *grid, _ = grid_of(weight, torch.int8)
+    *qparams, _ = qparams_of(weight, torch.int8)
     cases = [
-        (lambda x: F.conv1d(x, rounded(weight, *grid), padding=1, groups=2), [draw(1, 4, 9)]),
-        (lambda x: F.linear(x, rounded(weight.flatten(1), *grid)), [draw(5, 6)]),
+        (lambda x: F.conv1d(x, rounded(weight, *qparams), padding=1, groups=2), [draw(1, 4, 9)]),
+        (lambda x: F.linear(x, rounded(weight.flatten(1), *qparams)), [draw(5, 6)]),
     ]
     assert_lowered(cases)
 
@@ -365,7 +388,7 @@ def test_sixteen_bits_with_a_zero_point():
     cases = [(f, [draw(2, 5, 5), draw(2, 5, 5)]) for f in (torch.matmul, torch.add)]
     cases += [(f, [draw(2, 3, 8)]) for f in (partial(F.softmax, dim=-1), F.relu)]
     assert_lowered(cases, torch.uint16, target="c")
-    # These first move their input to a symmetric grid, which has up to half the resolution.
+    # These first move their input to a symmetric scale, which has up to half the resolution.
     sums = (lambda x: F.conv1d(x, weight(), padding=1), lambda x: x.mean(-1))
     assert_lowered([(f, [draw(2, 3, 8)]) for f in sums], torch.uint16, steps=4, target="c")
 
@@ -378,7 +401,7 @@ def test_masks_given_at_run_time():
         return rounded((rounded(x, 0.05) / 2 + mask + future).softmax(-1), 1 / 255, -128)
 
     inputs = torch.randn(2, 6, 6), torch.arange(6) >= torch.tensor([[2], [5]])
-    artifact = qp.compile(Lambda(forward), inputs, target="reference", integer_only=True)
+    artifact = qp.compile(traced(forward, inputs), inputs, target="reference", integer_only=True)
     torch.testing.assert_close(artifact(*inputs), forward(*inputs), rtol=0, atol=1.01 / 255)
 
 
@@ -387,6 +410,6 @@ def test_a_sum_far_finer_than_its_terms_is_named_as_float():
         return rounded(rounded(x, 1e4) + rounded(y, 1e-3), 1e-3)
 
     inputs = torch.zeros(50), torch.randn(50) / 30
-    artifact = qp.compile(Lambda(forward), inputs, target="reference")
+    artifact = qp.compile(traced(forward, inputs), inputs, target="reference")
     assert list(artifact.report().float_layers) == ["add"]
     assert torch.equal(artifact(*inputs), forward(*inputs))

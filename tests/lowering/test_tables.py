@@ -10,7 +10,7 @@ from quantport.lowering.qparams import QParams
 from quantport.lowering.tables import CODES, int16_table
 
 # The function, its input's range, and the most tables that it may take.
-CURVES = {
+FUNCTIONS = {
     "sigmoid": (torch.sigmoid, 8, 1),
     "sigmoid over a wide range": (torch.sigmoid, 100, 1),
     "gelu": (F.gelu, 4, 1),
@@ -30,7 +30,7 @@ CURVES = {
 
 def tabulated(name, low, high, zero_point=0):
     """The expression, and its error in steps for each code."""
-    function, reach, _ = CURVES[name]
+    function, reach, _ = FUNCTIONS[name]
     values = function(torch.from_numpy(CODES * reach / 32767).float()).double().numpy()
     largest = np.abs(values[np.isfinite(values)]).max() or 1.0
     qparams = QParams.spanning(low, high, largest / (high - zero_point), zero_point)
@@ -40,15 +40,15 @@ def tabulated(name, low, high, zero_point=0):
     return body, np.abs(codes - qparams.encode(values))
 
 
-@pytest.mark.parametrize("name", CURVES)
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_within_two_steps_with_few_tables(name):
     body, errors = tabulated(name, -32767, 32767)
     assert errors.max() <= 2
-    assert sum(expr.kind == "interpolate" for expr in body.walk()) <= CURVES[name][2]
+    assert sum(expr.kind == "interpolate" for expr in body.walk()) <= FUNCTIONS[name][2]
 
 
 @pytest.mark.parametrize("name", ["tanh", "sqrt", "sign"])
-def test_other_grids(name):
+def test_other_output_types(name):
     assert tabulated(name, -128, 127, -20)[1].max() <= 1
     assert tabulated(name, -32768, 32767, -30000)[1].max() <= 2
 
