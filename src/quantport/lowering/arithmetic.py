@@ -46,10 +46,6 @@ def add(b: LayerBuilder, x: Operand, y: Operand, alpha: float = 1) -> Value:
     return _in_float(b, plain.get(alpha, lambda p, q: p + q * alpha), x, y)
 
 
-def lerp(b: LayerBuilder, x: Value, y: Value, weight: float) -> Value:
-    return add(b, multiply(b, x, 1 - weight), y, weight)
-
-
 def _is_gate(x: Value) -> TypeGuard[Tabulated]:
     """Between -1 and 1, sixteen bits lose nothing that the product's scale could show."""
     return isinstance(x, Tabulated) and bool(np.abs(x.float32).max() <= 1)

@@ -4,7 +4,6 @@ The equations are written once. In fixed point a number counts steps of `2**-bit
 constants below say how many bits each kind has; float arithmetic ignores them.
 """
 
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -68,7 +67,6 @@ def _leak(x: ir.Expr) -> ir.Expr:
     return floats.sigmoid(0 - x) if _is_float(x) else _ONE - _half_tanh(x)
 
 
-@dataclass(frozen=True)
 class CellEquations:
     """Each method takes the weighted sums of the input and of the hidden state, and any memory.
 
@@ -76,9 +74,8 @@ class CellEquations:
     accumulator, since the roundings of a thousand steps would show in 16 bits.
     """
 
-    b: LayerBuilder
-    hidden_bits: int
-    memory_bits: int
+    def __init__(self, b: LayerBuilder, hidden_bits: int, memory_bits: int) -> None:
+        self.b, self.hidden_bits, self.memory_bits = b, hidden_bits, memory_bits
 
     def lstm(self, x: ir.Tensor, h: ir.Tensor, cell: ir.Tensor) -> list[ir.Tensor]:
         def remember(c: ir.Expr, i: ir.Expr, f: ir.Expr, g: ir.Expr) -> ir.Expr:

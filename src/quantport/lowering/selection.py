@@ -37,8 +37,9 @@ def clamp_by_tensors(b: LayerBuilder, x: Value, low: Value | None, high: Value |
     return minimum(b, x, high) if high else x
 
 
-def prelu(b: LayerBuilder, x: Value, slopes: Constant) -> Value:
-    """`slopes` broadcasts against `x`."""
+def prelu(b: LayerBuilder, x: Value, weight: Constant) -> Value:
+    """`weight` has a slope for each position along axis 1, or one for all."""
+    slopes = Constant(b, weight.data.reshape([-1] + [1] * (len(x.shape) - 2)))
     halves = clamp(b, x, low=0), clamp(b, x, high=0)
     if codes := x.small_codes():
         above, below = (half.rounded(b, codes.qparams) for half in halves)

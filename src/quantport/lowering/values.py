@@ -70,8 +70,6 @@ class Quantized(Value):
     def __init__(self, b: LayerBuilder, tensor: ir.Tensor, qparams: QParams) -> None:
         self.b, self.tensor, self.qparams, self.shape = b, tensor, qparams, tensor.shape
 
-    grid = property(lambda self: self.qparams)  # TEMPORARY
-
     def exact(self) -> "Quantized":
         return self
 

@@ -1,7 +1,8 @@
 """Rewrites the calls that have no rule into simpler ones, with PyTorch's decompositions.
 
 `run_decompositions` traces the whole program again, however few calls it changes. So only those
-calls are traced, and the others are copied. PyTorch takes over if a decomposition writes in place.
+calls are traced, and the others are copied. PyTorch's own trace takes over if a
+decomposition writes in place or depends on the data.
 """
 
 from collections.abc import Sequence

@@ -51,7 +51,8 @@ def _lower(exported: ExportedProgram, examples: tuple[torch.Tensor, ...]) -> Low
     nodes = {node.name: node for node in exported.graph.nodes}
     stored = {**exported.state_dict, **exported.constants}
     written = {target: nodes[name] for name, target in written_state(exported).items()}
-    boundary, orders = Boundary(), map(_memory_order, examples)
+    orders = (() if x.is_contiguous() else tuple(x.dim_order()) for x in examples)
+    boundary = Boundary()
     graph = boundary.graph
 
     values: dict[fx.Node, Any] = {}
@@ -90,10 +91,6 @@ def _lower(exported: ExportedProgram, examples: tuple[torch.Tensor, ...]) -> Low
         n: x for n, v in values.items() if isinstance(v, Value) and (x := v.computed_floats())
     }
     return Lowered(graph, exported, codes, floats)
-
-
-def _memory_order(example: torch.Tensor) -> tuple[int, ...]:
-    return () if example.is_contiguous() else tuple(example.dim_order())
 
 
 def _lower_call(b: NodeBuilder, values: dict[fx.Node, Any]) -> Any:

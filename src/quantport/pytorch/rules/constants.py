@@ -30,7 +30,8 @@ class TensorConstant(Constant):
 
     @cached_property
     def data(self) -> np.ndarray:  # type: ignore[override]
-        return (self.tensor if self.tensor.dtype == torch.float32 else self.tensor.double()).numpy()
+        x = self.tensor
+        return (x if x.dtype == torch.float32 else x.double()).numpy(force=True)
 
 
 def tensor_of(x: Constant) -> Tensor:

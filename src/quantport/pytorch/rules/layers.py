@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -60,17 +61,13 @@ def _transposed_convolution(b: NodeBuilder, *arguments: Any) -> Value:
     return _convolution(b, *first, dilation, True, output_padding, groups)
 
 
-def _dims(b: NodeBuilder) -> int:
-    return 1 if "1d" in b.operator else 2
+def _max_pool(b: NodeBuilder, x: Value, *options: Any, dims: int = 2) -> Value:
+    return pooling.max_pool(b, x, _window(dims, *options[:4]), dims)
 
 
-def _max_pool(b: NodeBuilder, x: Value, *options: Any) -> Value:
-    return pooling.max_pool(b, x, _window(_dims(b), *options[:4]), _dims(b))
-
-
-def _average_pool(b: NodeBuilder, x: Value, *options: Any) -> Value:
+def _average_pool(b: NodeBuilder, x: Value, *options: Any, dims: int = 2) -> Value:
     """`ceil_mode`, the fourth option, shows in the shape of the result."""
-    return pooling.average_pool(b, x, _window(_dims(b), *options[:3]), _dims(b), *options[4:])
+    return pooling.average_pool(b, x, _window(dims, *options[:3]), dims, *options[4:])
 
 
 def _batch_norm(b: NodeBuilder, *arguments: Any) -> list[Value]:
@@ -114,9 +111,11 @@ RULES: Rules = {
     (aten.matmul.default, aten.mm.default, aten.bmm.default): matmul,
     (aten.mv.default, aten.dot.default): matmul,
     (aten.addmm.default, aten.baddbmm.default): gemm,
-    (aten.max_pool1d, aten.max_pool2d): _max_pool,
+    aten.max_pool1d: partial(_max_pool, dims=1),
+    aten.max_pool2d: _max_pool,
     aten.max_pool2d_with_indices.default: lambda *arguments: [_max_pool(*arguments)],
-    (aten.avg_pool1d.default, aten.avg_pool2d.default): _average_pool,
+    aten.avg_pool1d.default: partial(_average_pool, dims=1),
+    aten.avg_pool2d.default: _average_pool,
     aten.adaptive_avg_pool1d.default: lambda b, x, _: pooling.adaptive_average_pool(b, x, dims=1),
     (aten.adaptive_avg_pool2d.default, aten._adaptive_avg_pool2d.default): (
         lambda b, x, _: pooling.adaptive_average_pool(b, x)

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from quantport.lowering import floats, integers, selection
 from quantport.lowering.activations import COMPARISONS, FUNCTIONS, in_float
-from quantport.lowering.arithmetic import add, clamp, divide, lerp, multiply
+from quantport.lowering.arithmetic import add, clamp, divide, multiply
 from quantport.lowering.tabulated import Tabulated
 from quantport.lowering.values import Constant, Quantized, Value
 from quantport.pytorch.nodes import operator_name
@@ -97,23 +97,18 @@ def _dtype(x: Any) -> torch.dtype | None:
     return torch.int32 if isinstance(x, int) and abs(x) < 2**30 else None
 
 
-def _prelu(b: NodeBuilder, x: Value, weight: Constant) -> Value:
-    slopes = weight.data.reshape([-1] + [1] * (len(x.shape) - 2))
-    return selection.prelu(b, x, Constant(b, slopes))
-
-
 RULES: Rules = {
     (aten.add.Tensor, aten.add.Scalar): add,
     (aten.sub.Tensor, aten.sub.Scalar): lambda b, x, y, alpha: add(b, x, y, -alpha),
     (aten.rsub.Tensor, aten.rsub.Scalar): lambda b, x, y, alpha: add(b, y, x, -alpha),
     (aten.mul.Tensor, aten.mul.Scalar): multiply,
     (aten.div.Tensor, aten.div.Scalar): divide,
-    aten.lerp.Scalar: lerp,
+    aten.lerp.Scalar: lambda b, x, y, weight: add(b, multiply(b, x, 1 - weight), y, weight),
     (aten.clamp.default, aten.clip.default, aten.hardtanh.default, aten.clamp_min.default): clamp,
     aten.clamp_max.default: lambda b, x, high: clamp(b, x, high=high),
     aten.relu.default: partial(clamp, low=0),
     aten.relu6.default: partial(clamp, low=0, high=6),
-    aten.prelu.default: _prelu,
+    aten.prelu.default: selection.prelu,
     (aten.where.self, aten.where.Scalar): selection.Where,
     (aten.where.ScalarOther, aten.where.ScalarSelf): selection.Where,
     (aten.masked_fill.Scalar, aten.masked_fill.Tensor): (
