@@ -70,3 +70,11 @@ def channel_axis(node: Node) -> int | None:
     if axis is None or argument(node, "weight").meta["val"].ndim < 2:
         return None
     return 1 if argument(node, "transposed") else axis
+
+
+def value_operands(node: Node) -> list[Node]:
+    """The operands whose values the node reads, and not only their shapes."""
+    name = operator_name(node)
+    if name in SHAPE_ONLY or name == "_assert_tensor_metadata" or node.op == "call_module":
+        return []
+    return node.all_input_nodes[:1] if name in FIRST_ONLY else node.all_input_nodes

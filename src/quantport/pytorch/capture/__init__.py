@@ -2,6 +2,5 @@
 
 from quantport.pytorch.capture.archive import load
 from quantport.pytorch.capture.program import Program, Source, capture, is_quantized
-from quantport.pytorch.nodes import arguments, layer_name
 
-__all__ = ["Program", "Source", "arguments", "capture", "is_quantized", "layer_name", "load"]
+__all__ = ["Program", "Source", "capture", "is_quantized", "load"]

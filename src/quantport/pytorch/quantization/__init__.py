@@ -1,6 +1,5 @@
 """From a float model to a PT2E graph with quantize/dequantize pairs."""
 
-from quantport.pytorch import operators  # noqa: F401  # TEMPORARY
 from quantport.pytorch.quiet import quiet_libraries
 
 with quiet_libraries():  # torchao complains of each GPU library that it cannot load

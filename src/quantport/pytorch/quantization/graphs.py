@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
 from quantport.pytorch.compat import FakeTensor, enable_python_dispatcher
-from quantport.pytorch.nodes import first_operand, is_float, operator_name  # noqa: F401  # TEMPORARY
 
 
 def stored(module: Any, node: Node) -> Tensor:

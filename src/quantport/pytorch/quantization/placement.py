@@ -231,13 +231,9 @@ def varying_operands(graph: Graph) -> dict[Node, list[Node]]:
 
 
 def _read_by(node: Node) -> list[Node]:
-    """The operands whose values, not just shapes, the node reads."""
-    name = operator_name(node)
-    if name in operators.SHAPE_ONLY or node.op == "call_module":
-        return []
-    if name in operators.FIRST_ONLY:
-        return node.all_input_nodes[:1]
-    return node.all_input_nodes[1:] if name in ("copy", "copy_") else node.all_input_nodes
+    """The operands whose values the node reads. A copy does not read its destination."""
+    operands = operators.value_operands(node)
+    return operands[1:] if operator_name(node) in ("copy", "copy_") else operands
 
 
 def _is_pointwise(node: Node) -> bool:

@@ -20,6 +20,7 @@ from quantport.pytorch.nodes import (
     operator_name,
     varying_nodes,
 )
+from quantport.pytorch.operators import value_operands
 from quantport.targets.interface import LayerCost
 
 _STATIC = ("per_tensor", "per_channel", "per_channel_group")
@@ -28,7 +29,6 @@ _DEQUANTIZERS = {f"dequantize_{kind}" for kind in _STATIC}
 _BY_TOKEN = ("quantize_per_token", "dequantize_per_token")
 _MOVING = operators.SELECTING | operators.PADDING | operators.JOINING | {"getitem", "copy"}
 _MOVING |= operators.DROPOUTS | operators.CASTS | {"detach", "lift_fresh_copy"}
-_BLIND = operators.SHAPE_ONLY | {"_assert_tensor_metadata"}
 _POINTWISE = operators.ACTIVATIONS | operators.CLAMPS | operators.ARITHMETIC
 
 
@@ -37,12 +37,12 @@ def float_layers(program: ExportedProgram) -> list[str]:
 
     Pointwise arithmetic and data movement may share a pair with the layer beside them.
     """
-    varying = varying_nodes(program, _operands)
+    varying = varying_nodes(program, value_operands)
     exact: dict[Node, bool] = {}  # holds integers, or codes that were only dequantized and moved
     entered: dict[Node, bool] = {}  # is computed from such values alone
     chained: dict[Node, bool] = {}  # holds the result of a layer that was not rounded since
     for node in program.graph.nodes:
-        name, inputs = operator_name(node), varying.get(node, _operands(node))
+        name, inputs = operator_name(node), varying.get(node, value_operands(node))
         exact[node] = (
             not _is_real(node)
             or name in _DEQUANTIZERS
@@ -54,7 +54,7 @@ def float_layers(program: ExportedProgram) -> list[str]:
     rounded: dict[Node, bool] = {}  # nothing but pointwise arithmetic lies before its quantize
     scaling: set[Node] = set()  # quantizes by token, or finds the scales; its layer is named anyway
     for node in reversed(program.graph.nodes):
-        readers = [user for user in node.users if node in _operands(user)]
+        readers = [user for user in node.users if node in value_operands(user)]
         feeds_scales = (user in scaling and not _is_by_token(user, node) for user in readers)
         if operator_name(node) in _BY_TOKEN or (readers and all(feeds_scales)):
             scaling.add(node)
@@ -64,7 +64,7 @@ def float_layers(program: ExportedProgram) -> list[str]:
         )
 
     def is_float(node: Node) -> bool:
-        name, operands = operator_name(node), _operands(node)
+        name, operands = operator_name(node), value_operands(node)
         if not name or name in _MOVING | _QUANTIZERS | _DEQUANTIZERS:
             return False
         if not any(map(_is_real, (node, *operands))):
@@ -86,14 +86,6 @@ def layer_costs(program: ExportedProgram) -> list[LayerCost]:
         for node in program.graph.nodes
         if (name := operator_name(node)) in _MACS
     ]
-
-
-def _operands(node: Node) -> list[Node]:
-    """The operands whose values the node reads, and not only their shapes."""
-    name = operator_name(node)
-    if name in _BLIND:
-        return []
-    return node.all_input_nodes[:1] if name in operators.FIRST_ONLY else node.all_input_nodes
 
 
 def _is_by_token(user: Node, x: Node) -> bool:
