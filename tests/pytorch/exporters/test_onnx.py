@@ -11,7 +11,8 @@ import torch
 from onnx import TensorProto
 from torch import nn
 from torch.export import Dim
-from torchao.quantization.pt2e import move_exported_model_to_eval
+from torch.nn import functional as F
+from torchao.quantization.pt2e import move_exported_model_to_eval, qat_utils
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt2e
 
 import quantport as qp
@@ -22,6 +23,19 @@ from support.quantized import Lambda, snr
 
 SESSION = Path(support.exported.__file__).with_name("onnx_session.py")
 BATCH = [{0: Dim("batch")}]
+
+
+@pytest.fixture
+def only_conv2d_patterns(monkeypatch):
+    """torchao exports some 100 patterns to find convolutions with norms, most for other kinds."""
+
+    def narrowed(helper):
+        return lambda m, conv, *rest, **more: (
+            helper(m, conv, *rest, **more) if conv is F.conv2d else m
+        )
+
+    for name in ("_fuse_conv_bn_qat_helper", "_fold_conv_bn_qat_helper"):
+        monkeypatch.setattr(qat_utils, name, narrowed(getattr(qat_utils, name)))
 
 
 def trained_with_quantization(x):
@@ -37,7 +51,7 @@ def trained_with_quantization(x):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the fault is in x86 kernels")
-def test_right_with_and_without_vnni(tmp_path):
+def test_right_with_and_without_vnni(tmp_path, only_conv2d_patterns):
     batches = [torch.randn(size, 3, 8, 8) for size in (1, 5, 32)]
     quantized = trained_with_quantization(batches[2])
     artifact = qp.compile(quantized, batches[1], target="onnx", dynamic_shapes=BATCH)
