@@ -159,7 +159,15 @@ def test_estimates_lead_to_a_tile_as_good_as_building_all_would(
     requantizer, prices = DspRequantizer(1, 9, -128, 127, 1, None), PRICES["dsp"]
     shape = {"depth": depth, "pitch": 2 * depth}
     layer = gemm.DspGemm(
-        channels, channels, getattr(gemm, packing), "last", requantizer, False, **shape
+        channels,
+        channels,
+        requantizer,
+        False,
+        False,
+        False,
+        getattr(gemm, packing),
+        "last",
+        **shape,
     )
     quick = gemm.TunedGemm.of(layer, 5, width, prices)
     for margin in "_SHAPE_MARGIN", "_UNROLL_MARGIN":

@@ -58,8 +58,11 @@ def any_rescale(net, shape, dtype, bits=31):
 def test_fences_catch_a_stray_access(body, fault):
     net = Layers()
     net.case(ir.Map(operand(0, INT8)), net.input((32,)))
-    candidate = Candidate("stray", "stray", Cost(), lambda *_: body)
-    stray = InstructionSet({ir.Map: [lambda *_: [candidate]]}, HELIUM.prices, base=HELIUM)
+
+    def kernel(op, problem):
+        yield Candidate(problem, "stray", "stray", Cost(), lambda _: body)
+
+    stray = InstructionSet({ir.Map: [kernel]}, HELIUM.prices, base=HELIUM)
     with pytest.raises(QuantportError, match=fault):
         between_fences(net, stray)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from quantport import ir
-from quantport.codegen.kernel import Terms
+from quantport.codegen.kernel import Problem
 from quantport.codegen.unit import Unit
 from quantport.ir import INT8, INT16, INT32
 from support.c_graphs import (
@@ -65,12 +65,12 @@ def test_dear_flash_buys_shorter_routines(target):
 @pytest.mark.parametrize("target", RUNNERS)
 def test_only_the_chosen_candidate_leaves_code(target):
     instructions, node = instructions_of(target), small_network().graph.nodes[0]
-    offered = instructions.candidates(node, Terms(instructions.prices))
+    offered = instructions.candidates(Problem(node, instructions.prices))
     assert len(offered) > 1
 
     def text(candidate):
         unit = Unit(instructions.all_libraries)
-        body = candidate.emit(unit, None)
+        body = candidate.emit(unit)
         return [body, *unit.definitions(body)]
 
     first = text(offered[0])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from quantport import ir
-from quantport.codegen.kernel import InstructionSet, Terms
+from quantport.codegen.kernel import InstructionSet, Problem
 from quantport.codegen.rows import crop, input_rows, row_axis
 from quantport.codegen.windows import column_as_row
 from quantport.ir import INT8, INT16, INT32, operand
@@ -59,6 +59,10 @@ def layers(seed):
     return net
 
 
+def for_rows(candidate, rows):
+    return replace(candidate, write=lambda part: candidate.emit(part.unit, rows), overlaps=())
+
+
 def cut(array, axis, rows):
     return array.take(rows, axis)
 
@@ -74,7 +78,7 @@ def test_any_range_of_rows(target, seed):
         axis = row_axis(node)
         count, middle = node.output.shape[axis], net.between(1, node.output.shape[axis] - 1)
         for rows in range(middle), range(middle, net.pick(count, middle + 1)):
-            whole = net.pick(*base.candidates(column_as_row(node), Terms(base.prices)))
+            whole = net.pick(*base.candidates(Problem(column_as_row(node), base.prices)))
             part = replace(crop(node, rows), layer=f"{whole.kernel} {rows} of {node.layer}")
             needed = zip(node.inputs, input_rows(node, rows), strict=True)
             inputs += [cut(values[x], *where) if where else values[x] for x, where in needed]
@@ -83,10 +87,9 @@ def test_any_range_of_rows(target, seed):
             parts.nodes.append(part)
             parts.inputs += map(ir.Port, part.inputs)
             parts.outputs.append(ir.Port(part.output))
-            emit = lambda unit, _, whole=whole, rows=rows: whole.emit(unit, rows)  # noqa: E731
-            offers[part.layer] = replace(whole, emit=emit, overlaps=())
+            offers[part.layer] = replace(for_rows(whole, rows), problem=Problem(part, base.prices))
 
-    kernels = {type(x.op): [lambda op, node, terms: [offers[node.layer]]] for x in parts.nodes}
+    kernels = {type(x.op): [lambda _, problem: [offers[problem.node.layer]]] for x in parts.nodes}
     instructions = InstructionSet(kernels, base.prices, base.all_libraries)
     instructions = fenced(instructions) if target == "cortex-m55" else instructions
     module = generated_for(parts, target, instructions=instructions).module

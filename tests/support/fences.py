@@ -53,17 +53,17 @@ class Fenced(InstructionSet):
     fence below, and against the one above.
     """
 
-    def candidates(self, node, terms):
-        offered = self.base.candidates(node, terms)
-        best = terms.prices.cheapest(offered, lambda candidate: candidate.cost(node))
-        return [replace(best, emit=partial(_between_fences, best, node), scratch=0, overlaps=())]
+    def candidates(self, problem):
+        best = problem.prices.cheapest(self.base.candidates(problem), lambda each: each.cost)
+        return [replace(best, write=partial(_between_fences, best), scratch=0, overlaps=())]
 
 
 def fenced(base):
     return Fenced({}, base.prices, base=base)
 
 
-def _between_fences(candidate, node, unit, rows):
+def _between_fences(candidate, part):
+    node, unit = part.node, part.unit
     allow, enforce, move = (unit.function(name, *rest) for name, rest in _HELPERS.items())
     read = [*zip(names("input", node.inputs), node.inputs, strict=True)]
     read += candidate.constants.items()
@@ -71,7 +71,7 @@ def _between_fences(candidate, node, unit, rows):
     arrays.append((ctype(node.output.dtype), "output", node.output.nbytes))
     arrays += [("void", "scratch", candidate.scratch)] * bool(candidate.scratch)
     parameters = ", ".join(f"{kind} *{name}" for kind, name, _ in arrays)
-    body = "".join(f"(void){name};\n" for _, name, _ in arrays) + candidate.emit(unit, rows)
+    body = "".join(f"(void){name};\n" for _, name, _ in arrays) + candidate.write(part)
     kernel = unit.function(candidate.operation, parameters, body, "QP_STEP void")
 
     lines = []

@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -17,26 +19,20 @@ class Epilogue:
     bound: int  # of the sum's magnitude
 
     @classmethod
-    def of(cls, node: ir.Node, bound: int = 2**31 - 1) -> "Epilogue":
-        """The node's operator must have a `rescale`."""
-        return cls(vars(node.op)["rescale"], node.output.dtype, bound)
+    def of(cls, node: ir.Node) -> Self:
+        op, x, bound = node.op, node.inputs[0], 2**31 - 1
+        if isinstance(op, ir.Conv):
+            bound = 0 if x.dtype == ir.FLOAT32 else op.bound(x.dtype)
+        elif isinstance(op, ir.MatMul):
+            bound = 2**30 * x.shape[2] if x.dtype == ir.INT16 else min(255**2 * x.shape[2], bound)
+        elif isinstance(op, ir.Pool):
+            bound = min(math.prod(op.window.kernel) * (256**x.dtype.itemsize - 1), bound)
+        return cls(vars(op)["rescale"], node.output.dtype, bound)
 
-    @classmethod
-    def of_conv(cls, op: ir.Conv, node: ir.Node) -> "Epilogue":
-        dtype = node.inputs[0].dtype
-        return cls.of(node, 0 if dtype == ir.FLOAT32 else op.bound(dtype))
-
-    @classmethod
-    def of_matmul(cls, node: ir.Node) -> "Epilogue":
-        a = node.inputs[0]
-        if a.dtype == ir.INT16:
-            return cls.of(node, 2**30 * a.shape[2])
-        return cls.of(node, min(255**2 * a.shape[2], 2**31 - 1))
-
-    @classmethod
-    def of_pool(cls, op: ir.Pool, node: ir.Node) -> "Epilogue":
-        area, bits = math.prod(op.window.kernel), 8 * node.inputs[0].dtype.itemsize
-        return cls.of(node, min(area * (2**bits - 1), 2**31 - 1))
+    @property
+    def wide(self) -> bool:
+        """Whether the sums are anything but int32."""
+        return self.accumulator != ir.INT32
 
     @property
     def accumulator(self) -> np.dtype:
@@ -44,17 +40,17 @@ class Epilogue:
             return ir.FLOAT32
         return ir.INT32 if self.bound < 2**31 else np.dtype(np.int64)
 
-    @property
+    @cached_property
     def common(self) -> CommonShift | None:
         """The requantization with one shift for all channels, if it has such a form."""
-        if self.rescale is None or self.accumulator != ir.INT32:
+        if self.rescale is None or self.wide:
             return None
         return CommonShift.of(self.rescale.multiplier, self.rescale.shift, self.rescale.zero_point)
 
     @property
     def constants(self) -> dict[str, np.ndarray]:
         """The arrays that `apply` reads."""
-        if self.rescale is None or self._uniform:
+        if self.rescale is None or self.uniform:
             return {}
         if common := self.common:
             return {"multipliers": common.multipliers}
@@ -70,10 +66,8 @@ class Epilogue:
         if self.rescale is None:
             return total
         rescale, x = self.rescale, Integer(total, -self.bound, self.bound)
-        if self._uniform:
-            value = rescaled(
-                x, int(rescale.multiplier.flat[0]), int(rescale.shift.flat[0]), rescale
-            )
+        if self.uniform:
+            value = rescaled(x, *self.uniform, rescale)
         elif common := self.common:
             value = common.apply(x, f"multipliers[{index}]").clamped(rescale.low, rescale.high)
         elif lifted := self._lifted:
@@ -96,10 +90,13 @@ class Epilogue:
             (common, lifts) if common and max(self.bound, 1) << int(lifts.max()) < 2**31 else None
         )
 
-    @property
-    def _uniform(self) -> bool:
-        assert self.rescale
-        return not (np.ptp(self.rescale.multiplier) or np.ptp(self.rescale.shift))
+    @cached_property
+    def uniform(self) -> tuple[int, int] | None:
+        """The multiplier and the shift, if all elements share them."""
+        rescale = self.rescale
+        if rescale is None or np.ptp(rescale.multiplier) or np.ptp(rescale.shift):
+            return None
+        return int(rescale.multiplier.flat[0]), int(rescale.shift.flat[0])
 
 
 def folded_bias(op: ir.Conv) -> np.ndarray:

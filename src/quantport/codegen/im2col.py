@@ -1,16 +1,14 @@
 """im2col: copies a convolution's windows to rows, or patches, so that a GEMM can do the rest."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from quantport import ir
 from quantport.codegen.cost import Cost
-from quantport.codegen.kernel import Terms
+from quantport.codegen.kernel import Candidate, Offers, Part, Problem
 from quantport.codegen.loops import View, assign, nest
-from quantport.codegen.memory import Overlap
-from quantport.codegen.rows import Rows
-from quantport.codegen.syntax import render
 from quantport.codegen.windows import Geometry
 
 # A strip grows only while its scratch is within this share of the larger tensor.
@@ -22,7 +20,7 @@ _CODE_BYTES = 400
 
 @dataclass(frozen=True)
 class Im2col:
-    """The patches of a strip: up to `pixels` neighbouring outputs of one row, for one group.
+    """The patches of a strip: neighbouring outputs of one row, for one group.
 
     A patch is `depth` adjacent elements, and the next starts `pitch` elements later. It is a
     column for each `kx`, which holds the group's channels for each `ky`. If `overlapping`,
@@ -35,35 +33,50 @@ class Im2col:
     dtype: np.dtype
     alignment: int  # of `pitch` and `depth`, in elements
     overlapping: bool
-    pixels: int = 1
 
     @classmethod
-    def of(
-        cls, op: ir.Conv, node: ir.Node, terms: Terms, dtype: np.dtype, alignment: int = 1
-    ) -> "Im2col":
+    def of(cls, op: ir.Conv, problem: Problem, dtype: np.dtype, alignment: int = 1) -> "Im2col":
         """In the layout that costs least to gather and multiply."""
-        geometry = Geometry.of(node)
-        layouts, x = [cls(op, geometry, dtype, alignment, False)], geometry.x
+        layouts, x = [cls(op, problem.geometry, dtype, alignment, False)], problem.geometry.x
         if x.dilation == 1 and x.stride < x.kernel:
             layouts.append(replace(layouts[0], overlapping=True))
-        if terms.shared:  # gaps between columns would tie the weights to a stride
+        if problem.shared:  # gaps between columns would tie the weights to a stride
             layouts = [layout for layout in layouts if layout.column == layouts[0].column]
         return min(layouts, key=lambda layout: layout._cycles_per_pixel)
 
-    def strips(self, tile: int, extra: int = 0) -> list["Im2col"]:
-        """With the shortest strip of whole tiles that hides the cost of starting it, and with one.
+    def around(self, gemm: Candidate, gather: str = "", tile: int = 1, extra: int = 0) -> Offers:
+        """Candidates that feed a GEMM with long strips, and with strips of one tile.
 
-        `extra` is any further scratch that the kernel needs for each pixel of a strip.
+        The GEMM's statements see `count` patches at `patches`, the index `group`, and `to`: the
+        first pixel's first output channel, of all groups. It has `extra` bytes of scratch for each
+        pixel, after the patches. `gather` copies a group's channels from `from` to `into`.
         """
-        x, start = self.geometry.x, self._cycles_to_start
-        larger = max(self.geometry.input.nbytes, self.geometry.output.nbytes)
-        pixels, room = tile, min(max(_SHARE * larger, _LEAST_ROOM), _MOST_ROOM)
-        while pixels < x.outputs and start > _OVERHEAD * pixels * self._cycles_per_pixel:
-            if replace(self, pixels=pixels + tile).nbytes + extra * (pixels + tile) > room:
+        g, start = self.geometry, self._cycles_to_start
+        views = [View("from", (1,)), View("into", (1,))]
+        gather = gather or nest((self.channels,), views, assign, index="c", unroll=True)
+        # The long strip is the shortest that hides the cost of starting it.
+        room = min(max(_SHARE * max(g.input.nbytes, g.output.nbytes), _LEAST_ROOM), _MOST_ROOM)
+        long = tile
+        while long < g.x.outputs and start > _OVERHEAD * long * self._cycles_per_pixel:
+            if self.nbytes(long + tile) + extra * (long + tile) > room:
                 break
-            pixels += tile
-        lengths = dict.fromkeys(min(length, x.outputs) for length in (pixels, tile))
-        return [replace(self, pixels=length) for length in lengths]
+            long += tile
+
+        def write(pixels: int, part: Part) -> str:
+            part.scratch_used = self.nbytes(pixels)
+            values = {"p": self, "pixels": pixels, "multiply": gemm.write(part), "gather": gather}
+            return part.render("im2col.c.j2", **values)
+
+        for pixels in dict.fromkeys(min(length, g.x.outputs) for length in (long, tile)):
+            strips = g.batch * g.y.outputs * -(-g.x.outputs // pixels)
+            cycles = (strips * start + g.pixels * self._cycles_to_copy) * self.op.groups
+            yield replace(
+                gemm,
+                code=gemm.code + Cost(cycles, _CODE_BYTES),
+                write=partial(write, pixels),
+                scratch=self.nbytes(pixels) + extra * pixels,
+                overlaps=g.overlaps(pixels, buffered=self.op.groups == 1),
+            )
 
     @property
     def channels(self) -> int:
@@ -96,9 +109,8 @@ class Im2col:
     def pitch(self) -> int:
         return self.column * self.geometry.x.stride if self.overlapping else self.depth
 
-    @property
-    def nbytes(self) -> int:
-        return ((self.pixels - 1) * self.pitch + self.depth) * self.dtype.itemsize
+    def nbytes(self, pixels: int) -> int:
+        return ((pixels - 1) * self.pitch + self.depth) * self.dtype.itemsize
 
     def matrix(self, channel_order: np.ndarray | None = None) -> np.ndarray:
         """The weights as (outputs, depth), for a gather that leaves channels in this order."""
@@ -107,29 +119,6 @@ class Im2col:
         columns = np.pad(columns, ((0, 0), (0, 0), (0, self.column - columns.shape[2])))
         rows = columns.reshape(len(weight), -1)[:, : self.depth]
         return np.pad(rows, ((0, 0), (0, self.depth - rows.shape[1])))
-
-    @property
-    def overlaps(self) -> list[Overlap]:
-        return self.geometry.overlaps(self.pixels, buffered=self.op.groups == 1)
-
-    @property
-    def cost(self) -> Cost:
-        """The cost of the copying alone."""
-        g = self.geometry
-        strips = g.batch * g.y.outputs * -(-g.x.outputs // self.pixels)
-        cycles = strips * self._cycles_to_start + g.pixels * self._cycles_to_copy
-        return Cost(cycles * self.op.groups, _CODE_BYTES)
-
-    def loops(self, rows: Rows, multiply: str, gather: str | None = None) -> str:
-        """The body of a kernel. The statements `multiply` see `count` patches at `patches`, the
-        index `group`, and `to`: the first pixel's first output channel, of all groups. `gather`
-        copies a group's channels from `from` to `into`.
-        """
-        if gather is None:
-            views = [View("from", (1,)), View("into", (1,))]
-            gather = nest((self.channels,), views, assign, index="c", unroll=True)
-        g = self.geometry.crop(rows)
-        return render("im2col.c.j2", p=self, g=g, multiply=multiply, gather=gather)
 
     @property
     def _cycles_to_start(self) -> int:

@@ -61,6 +61,11 @@ class _Allocation:
     neighbours: dict["_Allocation", Distances] = field(default_factory=dict)
 
 
+def may_alias(a: Tensor, b: Tensor) -> bool:
+    """Whether a C compiler allows for two such arrays sharing bytes."""
+    return a.dtype == b.dtype or 1 in (a.dtype.itemsize, b.dtype.itemsize)
+
+
 def storage(graph: Graph) -> dict[Tensor, Tensor]:
     """For the result of each reshape, the tensor whose bytes it is."""
     owners: dict[Tensor, Tensor] = {}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quantport import ir
-from quantport.codegen.kernel import Candidate, InstructionSet, Terms
+from quantport.codegen.kernel import Candidate, InstructionSet, Problem
 from quantport.codegen.kernels.portable.movement import gather_from_weights
 from quantport.codegen.memory import Arena, Needs, lay_out, storage
 from quantport.codegen.schedule import schedule
@@ -56,17 +56,18 @@ class _Planner:
     def choose(self, node: ir.Node) -> Candidate:
         if node not in self.choices:
             prices, offered = self.instructions.prices, self.candidates(node)
-            self.choices[node] = prices.cheapest(offered, lambda each: each.cost(node))
+            self.choices[node] = prices.cheapest(offered, lambda each: each.cost)
         return self.choices[node]
 
     def candidates(self, node: ir.Node) -> list[Candidate]:
         sharers = self.sharers.get(node, [])
         layers = [other for other in sharers if isinstance(other.op, ir.Conv)]
+        shared, indexed = len(sharers) > 1, len(sharers) > len(layers)
+        problem = Problem(column_as_row(node), self.instructions.prices, shared, indexed)
         for layer in layers if isinstance(node.op, ir.Gather) else ():
             if _is_linear(layer.op) and self.choose(layer).weight_at:
-                return [gather_from_weights(node, self.choose(layer))]
-        terms = Terms(self.instructions.prices, len(sharers) > 1, len(sharers) > len(layers))
-        return self.instructions.candidates(column_as_row(node), terms)
+                return [gather_from_weights(problem, self.choose(layer))]
+        return self.instructions.candidates(problem)
 
 
 def _weights(graph: ir.Graph) -> Iterator[tuple[ir.Node, np.ndarray]]:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from quantport import ir
-from quantport.codegen.cost import Cost
-from quantport.codegen.kernel import Candidate, names
+from quantport.codegen.cost import PRICES, Cost
+from quantport.codegen.kernel import Candidate, Problem, names
 from quantport.codegen.loops import View, copy
 from quantport.codegen.memory import storage
 from quantport.codegen.plan import Plan
@@ -43,7 +43,7 @@ class CProgram:
         return "\n".join(self._step(*reset).call for reset in self.plan.resets.items())
 
     def _step(self, node: ir.Node, choice: Candidate, flash: int = 0) -> Step:
-        arena, body = self.plan.arena, choice.emit(self.unit, None)
+        arena, body = self.plan.arena, choice.emit(self.unit)
         used = set(re.findall(r"\w+", body))
         arguments = {}  # by the parameter's type and name
         for const, stem, tensors in ("const ", "input", node.inputs), ("", "output", node.outputs):
@@ -96,5 +96,6 @@ class CProgram:
         ]
         cost = Cost(count * sum(step.choice.code.cycles for step in inner.steps))
         body, scratch = "\n".join(statements), inner.plan.arena.size
-        loop = Candidate("portable.scan", "scan", cost, lambda *_: body, scratch=scratch)
+        problem = Problem(node, PRICES["portable"])
+        loop = Candidate(problem, "portable.scan", "scan", cost, lambda _: body, scratch=scratch)
         return self._step(node, loop, sum(step.flash for step in inner.steps))

@@ -23,10 +23,6 @@ class WeightRows:
         rows = np.pad(rows, ((0, 0), (0, rows.shape[1] % 2)))
         return rows[:, 0::2] & 15 | rows[:, 1::2] << 4
 
-    @property
-    def weight_at(self) -> str:
-        return f"weights[row * {self.weights.shape[-1]} + k]"
-
     def dot(self, row: str, element: str) -> str:
         """Adds to `sum` a row of the array `weights`, times `element` with each index for `{}`."""
         depth = self.weights.shape[-1]

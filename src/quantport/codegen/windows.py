@@ -6,8 +6,7 @@ from dataclasses import astuple, dataclass, replace
 import numpy as np
 
 from quantport import ir
-from quantport.codegen.kernel import may_alias
-from quantport.codegen.memory import Overlap
+from quantport.codegen.memory import Overlap, may_alias
 from quantport.codegen.rows import Rows, crop, row_axis
 from quantport.codegen.syntax import plus
 

@@ -3,13 +3,13 @@
 from quantport import ir
 from quantport.codegen.cost import PRICES
 from quantport.codegen.kernel import InstructionSet
-from quantport.codegen.kernels.dsp import conv, depthwise, matmul, pool
+from quantport.codegen.kernels.dsp import conv, depthwise, pool
 from quantport.codegen.kernels.portable import PORTABLE
 
 DSP = InstructionSet(
     {
         ir.Conv: [depthwise.depthwise, conv.dense, conv.pointwise, conv.im2col],
-        ir.MatMul: [matmul.matmul],
+        ir.MatMul: [conv.matmul],
         ir.Pool: [pool.pool],
     },
     PRICES["dsp"],

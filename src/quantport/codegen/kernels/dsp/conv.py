@@ -1,117 +1,111 @@
-"""Convolutions and dense layers: three ways to feed the GEMM of gemm.py."""
+"""Convolutions, dense layers and `MatMul`: the ways to feed the GEMM of gemm.py."""
 
-from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from quantport import ir
-from quantport.codegen.epilogue import Epilogue, folded_bias
+from quantport.codegen.cost import compiled_c
+from quantport.codegen.epilogue import folded_bias
 from quantport.codegen.im2col import Im2col
-from quantport.codegen.kernel import Candidate, Terms
-from quantport.codegen.kernels.dsp.gemm import BYTES, NIBBLES, STACKED, DspGemm, TunedGemm
-from quantport.codegen.kernels.dsp.requantize import DspRequantizer
-from quantport.codegen.rows import Rows
-from quantport.codegen.syntax import ctype, macros
-from quantport.codegen.unit import Unit
-from quantport.codegen.windows import Geometry
+from quantport.codegen.kernel import Candidate, Offers, Part, Problem
+from quantport.codegen.kernels.dsp.gemm import HALVES, NIBBLES, STACKED, DspGemm, TunedGemm
+from quantport.codegen.syntax import macros
 
+_C = macros("dsp/conv.c.j2")
 _WORTH_A_LAST_BIAS = 16  # taps, from which stacking saves more than that addition costs
 _WORTH_WIDENING = 9  # output channels, from which an int16 copy of the input repays itself
 _STRIP_BYTES = 256  # of output for each call. The output keeps this far from the input.
 
 
-def dense(op: ir.Conv, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
+def dense(op: ir.Conv, problem: Problem) -> Offers:
     """A single row needs no im2col: the GEMM reads the input itself."""
-    x, result, epilogue = node.inputs[0], node.output, Epilogue.of_conv(op, node)
+    x, result = problem.input, problem.node.output
     one_row = op.weight.shape == (result.size, 1, 1, x.size) and not np.any(op.window.padding)
-    if x.dtype == ir.FLOAT32 or not one_row or terms.shared:
+    if x.dtype == ir.FLOAT32 or not one_row or problem.shared:
         return
-    gemm = replace(_gemm(op, node, terms), narrow=x.dtype == ir.INT8)
+    gemm = replace(_gemm(op, problem), narrow=x.dtype == ir.INT8)
     weights = np.pad(op.weight[:, 0, 0], ((0, 0), (0, -x.size % gemm.taps)))
     depth = weights.shape[1]
     if depth * x.dtype.itemsize >= x.nbytes + 4:  # it would read past the input
         return
-    tuned = TunedGemm.of(replace(gemm, depth=depth), 1, 1, terms.prices)
+    tuned = TunedGemm.of(replace(gemm, depth=depth), 1, 1, problem.prices)
 
-    def emit(unit: Unit, rows: Rows) -> str:
-        lines = [
-            "const int count = 1, group = 0;",
-            f"const {ctype(x.dtype)} *patches = input;",
-            f"{ctype(result.dtype)} *to = output;",
-            tuned.call(unit, 1, epilogue, 0, weights="weights"),
-        ]
-        return "\n".join(lines)
+    def write(part: Part) -> str:
+        return _C.dense(part.geometry, tuned.call(part, 1, weights="weights"))
 
     weights = weights[:, _widened_order(depth)] if gemm.narrow else weights
-    constants = _constants(op, tuned, epilogue, weights)
-    yield Candidate("dsp.dense", "dense", tuned.cost, emit, constants, gemm.buffer)
+    constants = _constants(op, problem, tuned, weights)
+    yield Candidate(problem, "dsp.dense", "dense", tuned.cost, write, constants, gemm.buffer)
 
 
-def pointwise(op: ir.Conv, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
+def pointwise(op: ir.Conv, problem: Problem) -> Offers:
     """The GEMM reads the input itself if its pixels are whole words, and not worth widening."""
-    x, g, epilogue = node.inputs[0], Geometry.of(node), Epilogue.of_conv(op, node)
-    if x.dtype == ir.FLOAT32 or op.window != ir.Window() or op.groups > 1 or terms.shared:
+    x, g = problem.input, problem.geometry
+    if x.dtype == ir.FLOAT32 or op.window != ir.Window() or op.groups > 1 or problem.shared:
         return
     if x.dtype == ir.INT8 and g.output_channels >= _WORTH_WIDENING:
         return
-    gemm = replace(_gemm(op, node, terms), narrow=x.dtype == ir.INT8)
+    gemm = replace(_gemm(op, problem), narrow=x.dtype == ir.INT8)
     if g.channels % gemm.taps:
         return
     gemm = replace(gemm, depth=g.channels, pitch=g.channels * x.dtype.itemsize)
-    tuned = TunedGemm.of(gemm, 1, g.pixels, terms.prices)
+    tuned = TunedGemm.of(gemm, 1, g.pixels, problem.prices)
     strip = tuned.tile.pixels * max(_STRIP_BYTES // (tuned.tile.pixels * gemm.output_pitch), 1)
 
-    def emit(unit: Unit, rows: Rows) -> str:
-        multiply = tuned.call(unit, g.crop(rows).pixels, epilogue, 0, weights="weights")
-        return macros("dsp/conv.c.j2").pointwise(g.crop(rows), strip, multiply)
+    def write(part: Part) -> str:
+        multiply = tuned.call(part, part.geometry.pixels, weights="weights")
+        return _C.pointwise(part.geometry, strip, multiply)
 
     weights = op.weight[:, 0, 0, _widened_order(g.channels) if gemm.narrow else slice(None)]
-    constants, scratch = _constants(op, tuned, epilogue, weights), gemm.buffer * strip
-    yield Candidate(
-        "dsp.pointwise", "conv", tuned.cost, emit, constants, scratch, g.overlaps(strip)
-    )
+    needs = _constants(op, problem, tuned, weights), gemm.buffer * strip, g.overlaps(strip)
+    yield Candidate(problem, "dsp.pointwise", "conv", tuned.cost, write, *needs)
 
 
-def im2col(op: ir.Conv, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
+def im2col(op: ir.Conv, problem: Problem) -> Offers:
     """Widens a strip of patches to int16 once, for all output channels."""
-    x, g, epilogue = node.inputs[0], Geometry.of(node), Epilogue.of_conv(op, node)
+    x, g = problem.input, problem.geometry
     if x.dtype == ir.FLOAT32:
         return
-    gemm = _gemm(op, node, terms)
-    layout = Im2col.of(op, node, terms, ir.INT16, alignment=gemm.taps)
+    gemm = _gemm(op, problem)
+    layout = Im2col.of(op, problem, ir.INT16, alignment=gemm.taps)
     gemm = replace(gemm, depth=layout.depth, pitch=2 * layout.pitch)
-    tuned = TunedGemm.of(gemm, g.batch * g.y.outputs * op.groups, g.x.outputs, terms.prices)
+    tuned = TunedGemm.of(gemm, g.batch * g.y.outputs * op.groups, g.x.outputs, problem.prices)
 
-    words, partial_word = divmod(layout.channels * x.dtype.itemsize, 4)
-    widened = x.dtype == ir.INT8 and not partial_word
+    words, rest = divmod(layout.channels * x.dtype.itemsize, 4)
+    widened = x.dtype == ir.INT8 and not rest
+    gather = _C.gather_elements(layout.channels) if rest else _C.gather_words(words, widened)
     weights = layout.matrix(_widened_order(layout.channels) if widened else None)
-    constants = _constants(op, tuned, epilogue, weights)
-    arrays = {
-        name: f"{name} + group * {constants[name].size // op.groups}"
-        for name in constants.keys() & {"weights", "parameters", "biases"}
-    }
+    constants = _constants(op, problem, tuned, weights)
+    arrays = {name: f"{name} + group * {x.size // op.groups}" for name, x in constants.items()}
 
-    def emit(strip: Im2col, unit: Unit, rows: Rows) -> str:
-        c = macros("dsp/conv.c.j2")
-        gather = (
-            c.gather_elements(strip.channels) if partial_word else c.gather_words(words, widened)
-        )
-        multiply = tuned.call(unit, g.crop(rows).x.outputs, epilogue, strip.nbytes, **arrays)
-        return strip.loops(rows, multiply, gather)
+    def write(part: Part) -> str:
+        return tuned.call(part, part.geometry.x.outputs, **arrays)
 
-    for strip in layout.strips(tuned.tile.pixels, gemm.buffer):
-        yield Candidate(
-            "dsp.im2col",
-            "conv",
-            tuned.cost + strip.cost,
-            partial(emit, strip),
-            constants,
-            strip.nbytes + gemm.buffer * strip.pixels,
-            strip.overlaps,
-            gemm.weight_at("(k / 4 * 4 + k % 2 * 2 + k / 2 % 2)" if widened else "k"),
-        )
+    weight_at = gemm.weight_at("(k / 4 * 4 + k % 2 * 2 + k / 2 % 2)" if widened else "k")
+    bare = Candidate(problem, "dsp.im2col", "conv", tuned.cost, write, constants, 0, (), weight_at)
+    yield from layout.around(bare, gather, tuned.tile.pixels, gemm.buffer)
+
+
+def matmul(op: ir.MatMul, problem: Problem) -> Offers:
+    """The right side is packed as weights, at run time."""
+    a, b = problem.node.inputs
+    (batch, height, depth), columns = a.shape, b.shape[2]
+    if a.dtype == ir.FLOAT32 or height == 1:  # one row does not repay the packing
+        return
+    depth += depth % 2
+    gemm = replace(DspGemm.of(problem, columns), packing=HALVES, depth=depth, pitch=2 * depth)
+    tuned = TunedGemm.of(gemm, batch, height, problem.prices)
+    used = 2 * depth * (columns + columns % 2 + tuned.tile.pixels)
+
+    def write(part: Part) -> str:
+        part.scratch_used = used
+        multiply = tuned.call(part, part.node.output.shape[1], weights="packed")
+        return part.render("dsp/matmul.c.j2", tile=tuned.tile, multiply=multiply)
+
+    cost = tuned.cost + compiled_c(operations=3 * (a.size + b.size))
+    scratch = used + gemm.buffer * tuned.tile.pixels
+    yield Candidate(problem, "dsp.matmul", "matmul", cost, write, scratch=scratch)
 
 
 def _widened_order(count: int) -> np.ndarray:
@@ -119,41 +113,38 @@ def _widened_order(count: int) -> np.ndarray:
     return np.arange(count).reshape(-1, 4)[:, [0, 2, 1, 3]].ravel()
 
 
-def _gemm(op: ir.Conv, node: ir.Node, terms: Terms) -> DspGemm:
+def _gemm(op: ir.Conv, problem: Problem) -> DspGemm:
     """With the smallest and fastest packing whose sums cannot overflow, but no depth yet."""
-    epilogue, biases = Epilogue.of_conv(op, node), folded_bias(op)
-    requantizer, channels = DspRequantizer.of_conv(op, node), len(op.weight) // op.groups
-    wide = epilogue.accumulator != ir.INT32
-    buffered = not requantizer and (wide or op.rescale is not None)
-    gemm = DspGemm(channels, len(op.weight), BYTES, None, requantizer, buffered, wide, terms.shared)
+    gemm, biases = DspGemm.of(problem, len(op.weight) // op.groups), folded_bias(op)
     first, last = (replace(gemm, bias=x if biases.any() else None) for x in ("first", "last"))
-    if wide:
-        return gemm if terms.shared else first  # the epilogue adds the biases of shared weights
+    if gemm.wide:
+        return gemm if problem.shared else first  # the epilogue adds the biases of shared weights
 
     weights = op.weight.reshape(len(op.weight), -1)
     up, down = (part.sum(axis=1) for part in (weights.clip(min=0), weights.clip(max=0)))
-    low, high = ir.limits(node.inputs[0].dtype)
+    low, high = ir.limits(problem.input.dtype)
     extremes = np.stack([up * high + down * low, up * low + down * high])
-    if terms.in_nibbles(weights) and np.abs(extremes).max() < 2**27:
+    if problem.in_nibbles and np.abs(extremes).max() < 2**27:
         return replace(last, packing=NIBBLES)
 
-    odd = np.arange(len(weights)) % channels % 2 == 1
-    if not terms.indexed and not np.any(weights[odd] == -128):
+    odd = np.arange(len(weights)) % gemm.channels % 2 == 1
+    if not problem.indexed and not np.any(weights[odd] == -128):
+        requantizer = gemm.requantizer
         scalable = requantizer and not requantizer.own_shifts and requantizer.scaled(8).fits
-        if scalable and not terms.shared and np.all(np.abs(extremes + biases)[:, odd] < 2**23):
+        if scalable and not problem.shared and np.all(np.abs(extremes + biases)[:, odd] < 2**23):
             return replace(first, packing=STACKED)
         if weights.shape[1] >= _WORTH_A_LAST_BIAS and np.all(np.abs(extremes)[:, odd] < 2**23):
             return replace(last, packing=STACKED)
-    return last if terms.shared else first
+    return last if problem.shared else first
 
 
 def _constants(
-    op: ir.Conv, tuned: TunedGemm, epilogue: Epilogue, weights: np.ndarray
+    op: ir.Conv, problem: Problem, tuned: TunedGemm, weights: np.ndarray
 ) -> dict[str, np.ndarray]:
     gemm, biases = tuned.gemm, folded_bias(op)
     factors = np.empty((len(weights), 0), "<u4")
     if gemm.requantizer:
-        factors = gemm.requantizer.table(epilogue, len(weights))
+        factors = gemm.requantizer.table(problem.epilogue, len(weights))
     groups = [
         gemm.pack(tuned.tile, weights[rows], biases[rows], factors[rows])
         for rows in np.arange(len(weights)).reshape(op.groups, -1)
@@ -161,5 +152,5 @@ def _constants(
     streams, parameters = map(np.concatenate, zip(*groups, strict=True))
     constants = {"weights": streams, "parameters": parameters}
     constants |= {"biases": biases} if gemm.wide and gemm.shared else {}
-    constants |= epilogue.constants if gemm.buffered else {}
+    constants |= problem.epilogue.constants if gemm.buffered else {}
     return {name: data for name, data in constants.items() if data.size}

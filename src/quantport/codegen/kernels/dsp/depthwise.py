@@ -21,7 +21,6 @@ Each channel has a record, a word to a cell. From its low byte, a row of three i
     | bias | row 0 | row 1 | row 2 | multiplier |
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import product
@@ -34,15 +33,12 @@ from quantport.codegen.asm.dsp import DspRoutine
 from quantport.codegen.asm.instruction import Register
 from quantport.codegen.asm.routine import Pointer
 from quantport.codegen.cost import Cost, Prices
-from quantport.codegen.epilogue import Epilogue, folded_bias
-from quantport.codegen.kernel import Candidate, Terms
+from quantport.codegen.epilogue import folded_bias
+from quantport.codegen.kernel import Candidate, Offers, Part, Problem
 from quantport.codegen.kernels.dsp.requantize import DspRequantizer
 from quantport.codegen.memory import Overlap
-from quantport.codegen.rows import Rows
-from quantport.codegen.syntax import render
-from quantport.codegen.unit import Unit
 from quantport.codegen.weights import ChannelRecords
-from quantport.codegen.windows import Axis, Geometry
+from quantport.codegen.windows import Axis
 
 _MOST_SUMS = 8
 _WIDEST_PIECE = 16  # taps of a kernel's row that are unrolled
@@ -63,35 +59,29 @@ class Multiplication(NamedTuple):
     halves: tuple[str, ...]  # of the pixels and the weights, for one product. Empty for both.
 
 
-def depthwise(op: ir.Conv, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
-    x, result, g = node.inputs[0], node.output, Geometry.of(node)
-    if not (1 < op.groups == g.channels and (requantizer := DspRequantizer.of_conv(op, node))):
+def depthwise(op: ir.Conv, problem: Problem) -> Offers:
+    g = problem.geometry
+    if not (1 < op.groups == g.channels and (requantizer := DspRequantizer.of(problem))):
         return
-    sizes = g.channels, g.output_channels, x.dtype.itemsize
-    kernel = DspDepthwise(g.y, g.x, *sizes, requantizer, terms.shared)
-    calls = g.batch * g.channels // kernel.planes
-    factors = requantizer.table(Epilogue.of_conv(op, node), len(op.weight))
+    sizes = g.channels, g.output_channels, g.input.dtype.itemsize
+    kernel = DspDepthwise(g.y, g.x, *sizes, requantizer, problem.shared)
+    factors = requantizer.table(problem.epilogue, len(op.weight))
     parameters = np.column_stack([folded_bias(op).astype("<u4"), factors])
-    records = ChannelRecords(kernel.pack(op.weight[..., 0]), parameters, terms.shared)
+    records = ChannelRecords(kernel.pack(op.weight[..., 0]), parameters, problem.shared)
+    calls = g.batch * g.channels // kernel.planes
 
-    def emit(unit: Unit, rows: Rows) -> str:
-        part = g.crop(rows)
-        cropped = replace(kernel, y=part.y, x=part.x)
-        routine = _tuned(cropped, calls, terms.prices).define(unit, "planes")
+    def write(part: Part) -> str:
+        cropped = replace(kernel, y=part.geometry.y, x=part.geometry.x)
+        routine = _tuned(cropped, calls, problem.prices).define(part.unit, "planes")
         values = {"routine": routine, "records": records, "plane_words": cropped.nbytes // 4}
-        return render("dsp/depthwise.c.j2", op=op, g=part, **values)
+        return part.render("dsp/depthwise.c.j2", **values)
 
-    in_place = (x.shape[3], x.dtype) == (result.shape[3], result.dtype)
-    in_place &= g.batch == 1 or result.size <= x.size
-    yield Candidate(
-        "dsp.depthwise",
-        "depthwise",
-        _tuned(kernel, calls, terms.prices).cost(calls),
-        emit,
-        records.constants,
-        kernel.nbytes + 4 * records.words * kernel.multiplier * terms.shared,
-        [Overlap()] * in_place,
-    )
+    in_place = (g.channels, g.input.dtype) == (g.output_channels, g.output.dtype)
+    in_place &= g.batch == 1 or g.output.size <= g.input.size
+    scratch = kernel.nbytes + 4 * records.words * kernel.multiplier * problem.shared
+    cost = _tuned(kernel, calls, problem.prices).cost(calls)
+    needs = records.constants, scratch, [Overlap()] * in_place
+    yield Candidate(problem, "dsp.depthwise", "depthwise", cost, write, *needs)
 
 
 @dataclass(frozen=True)

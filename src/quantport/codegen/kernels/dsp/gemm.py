@@ -36,10 +36,8 @@ from quantport.codegen.asm.dsp import DspRoutine
 from quantport.codegen.asm.instruction import Register
 from quantport.codegen.asm.routine import Pointer
 from quantport.codegen.cost import Cost, Prices, compiled_c
-from quantport.codegen.epilogue import Epilogue
+from quantport.codegen.kernel import Part, Problem
 from quantport.codegen.kernels.dsp.requantize import DspRequantizer
-from quantport.codegen.syntax import render
-from quantport.codegen.unit import Unit
 
 EVEN, ODD = 0, 1
 SHARED_CHANNELS = 4  # of every tile that reads shared weights
@@ -130,15 +128,24 @@ class DspGemm:
 
     channels: int  # of a group
     output_channels: int  # of all groups
-    packing: Packing
-    bias: Literal["first", "last"] | None  # first is free, but is scaled with the weights
     requantizer: DspRequantizer | None  # without one, the sums themselves are stored
     buffered: bool  # the sums wait in the scratch for an epilogue in C
-    wide: bool = False  # the sums have 64 bits, and are never scaled
-    shared: bool = False
+    wide: bool  # the sums have 64 bits, and are never scaled
+    shared: bool
+    packing: Packing = BYTES
+    bias: Literal["first", "last"] | None = None  # first is free, but is scaled with the weights
     narrow: bool = False  # the patches are int8, and so their taps come in the order 0, 2, 1, 3
     depth: int = 0  # a multiple of `taps`
     pitch: int = 0  # bytes from one patch to the next
+
+    @classmethod
+    def of(cls, problem: Problem, channels: int) -> "DspGemm":
+        requantizer, epilogue = DspRequantizer.of(problem), problem.epilogue
+        buffered, outputs = (
+            not requantizer and bool(epilogue.rescale),
+            problem.node.output.shape[-1],
+        )
+        return cls(channels, outputs, requantizer, buffered, epilogue.wide, problem.shared)
 
     @property
     def taps(self) -> int:
@@ -412,15 +419,14 @@ class TunedGemm:
     def tile(self) -> GemmTile:
         return self.tiles[0][0]
 
-    def call(self, unit: Unit, width: int, epilogue: Epilogue, used: int, **arrays: str) -> str:
-        """C that multiplies `count` patches, out of rows of `width`, as `Im2col.loops` wants it.
+    def call(self, part: Part, width: int, **arrays: str) -> str:
+        """C that multiplies `count` patches, out of rows of `width`, as `Im2col.around` wants it.
 
-        `arrays` are the group's `weights` and any `parameters` or `biases`. `used` bytes of the
-        scratch are taken.
+        `arrays` are the group's `weights` and any `parameters` or `biases`.
         """
         (main, count), (last, _), rest = self.tiles[0], self.tiles[-1], width % self.tile.pixels
         last = last if last.pixels == rest else main._replace(pixels=rest)
-        parts = [(main, count), *[(last, 1)] * bool(rest)]
-        routines = [_routine(self.gemm, *part).define(unit, "product") for part in parts]
-        values = {"gemm": self.gemm, "tile": main.pixels, "epilogue": epilogue, "used": used}
-        return render("dsp/gemm.c.j2", routines=routines, arrays=arrays, **values)
+        uses = [(main, count), *[(last, 1)] * bool(rest)]
+        routines = [_routine(self.gemm, *use).define(part.unit, "product") for use in uses]
+        values = {"gemm": self.gemm, "tile": main.pixels, "used": part.scratch_used}
+        return part.render("dsp/gemm.c.j2", routines=routines, arrays=arrays, **values)

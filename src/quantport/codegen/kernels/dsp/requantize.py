@@ -16,6 +16,7 @@ from quantport.codegen.asm.instruction import Register
 from quantport.codegen.asm.routine import Pointer
 from quantport.codegen.epilogue import Epilogue
 from quantport.codegen.integers import SATURATION_BITS, normalized
+from quantport.codegen.kernel import Problem
 
 _STORES = {1: "STRB", 2: "STRH"}
 _LEAST_SHIFT = 33  # the high word, and a bit below the result to round by
@@ -37,24 +38,21 @@ class DspRequantizer:
     own_shifts: bool = False
 
     @classmethod
-    def of(cls, epilogue: Epilogue) -> "DspRequantizer | None":
-        common, rescale = epilogue.common, epilogue.rescale
-        if not common or not rescale or epilogue.dtype == ir.INT32:
+    def of(cls, problem: Problem) -> "DspRequantizer | None":
+        op, epilogue = problem.node.op, problem.epilogue
+        rescale, size = epilogue.rescale, epilogue.dtype.itemsize
+        if not rescale or epilogue.wide or size not in _STORES:
             return None
-        shared = None if np.ptp(common.multipliers) else int(common.multipliers.flat[0])
-        size = epilogue.dtype.itemsize
-        requantizer = cls(common.bias, common.shift, rescale.low, rescale.high, size, shared)
-        return requantizer if requantizer.fits else None
-
-    @classmethod
-    def of_conv(cls, op: ir.Conv, node: ir.Node) -> "DspRequantizer | None":
-        """Factors of a quarter or more, as 4-bit weights often have, share no shift."""
-        epilogue, rescale = Epilogue.of_conv(op, node), op.rescale
-        requantizer, size = cls.of(epilogue), epilogue.dtype.itemsize
-        if requantizer or not rescale or epilogue.accumulator != ir.INT32 or size not in _STORES:
-            return requantizer
+        if common := epilogue.common:
+            shared = None if np.ptp(common.multipliers) else int(common.multipliers.flat[0])
+            usual = cls(common.bias, common.shift, rescale.low, rescale.high, size, shared)
+            if usual.fits:
+                return usual
+        # Factors of a quarter or more, as 4-bit weights often have, share no shift.
+        if not isinstance(op, ir.Conv):
+            return None
         # By channel, since one with a tiny factor may well have a huge bias.
-        if np.any(op.channel_bounds(node.inputs[0].dtype) << _own_shifts(rescale)[1] >= 2**31):
+        if np.any(op.channel_bounds(problem.input.dtype) << _own_shifts(rescale)[1] >= 2**31):
             return None
         return cls(2 * rescale.zero_point + 1, 1, rescale.low, rescale.high, size, None, True)
 

@@ -1,6 +1,5 @@
 """Convolutions and dense layers: the GEMM of gemm.py, on a line buffer or on im2col patches."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,27 +7,25 @@ import numpy as np
 
 from quantport import ir
 from quantport.codegen.asm.helium import VECTOR, WORD, HeliumRoutine
-from quantport.codegen.epilogue import Epilogue, folded_bias
-from quantport.codegen.kernel import Candidate, Terms
+from quantport.codegen.epilogue import folded_bias
+from quantport.codegen.kernel import Candidate, Offers, Part, Problem
 from quantport.codegen.kernels.helium.gemm import LANES, HeliumGemm, PatchLayout
 from quantport.codegen.kernels.helium.line_buffer import LineBuffer
 from quantport.codegen.kernels.helium.requantize import HeliumRequantizer
-from quantport.codegen.rows import Rows
 from quantport.codegen.syntax import block
-from quantport.codegen.unit import Unit
 
 _CYCLES_PER_STEP, _CYCLES_PER_OUTPUT, _CYCLES_PER_BLOCK, _CYCLES_PER_CALL = 2, 3, 14, 40
 
 
-def conv(op: ir.Conv, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
-    requantizer = HeliumRequantizer(Epilogue.of_conv(op, node))
+def conv(op: ir.Conv, problem: Problem) -> Offers:
+    requantizer = HeliumRequantizer.of(problem.node)
     # Only if each tap is whole vectors do both ways, on any shape, pack the weights alike.
-    whole_vectors = op.weight.shape[3] * node.inputs[0].dtype.itemsize % VECTOR == 0
+    whole_vectors = op.weight.shape[3] * problem.input.dtype.itemsize % VECTOR == 0
     for im2col in (False, True) if requantizer.is_exact else ():
-        lines = LineBuffer.of(node, op.zero_point, slack=im2col)
-        kernel = HeliumConv(op, lines, im2col).in_strips(terms)
-        if kernel.patches and (im2col or whole_vectors or not terms.shared):
-            yield kernel.candidate(kernel.patches, requantizer, terms)
+        lines = LineBuffer.of(problem.geometry, op.zero_point, slack=im2col)
+        kernel = HeliumConv(op, lines, im2col).in_strips(problem)
+        if kernel.patches and (im2col or whole_vectors or not problem.shared):
+            yield kernel.candidate(kernel.patches, requantizer, problem)
 
 
 @dataclass(frozen=True)
@@ -39,13 +36,13 @@ class HeliumConv:
     lines: LineBuffer
     im2col: bool
 
-    def in_strips(self, terms: Terms) -> "HeliumConv":
+    def in_strips(self, problem: Problem) -> "HeliumConv":
         vectors = len(self.runs) * -(-self.run_bytes // VECTOR)
         steps = self.patch_bytes // VECTOR if self.im2col else vectors
         per_pixel = len(self.op.weight) * (steps * _CYCLES_PER_STEP + _CYCLES_PER_OUTPUT)
         per_strip = self.op.groups * (_CYCLES_PER_CALL + self.outputs / LANES * _CYCLES_PER_BLOCK)
         ram = self.patch_bytes * self.im2col
-        return replace(self, lines=self.lines.in_strips(terms.prices, per_pixel, per_strip, ram))
+        return replace(self, lines=self.lines.in_strips(problem.prices, per_pixel, per_strip, ram))
 
     @property
     def outputs(self) -> int:
@@ -107,12 +104,12 @@ class HeliumConv:
         return asm
 
     def candidate(
-        self, patches: PatchLayout, requantizer: HeliumRequantizer, terms: Terms
+        self, patches: PatchLayout, requantizer: HeliumRequantizer, problem: Problem
     ) -> Candidate:
         op, lines, calls = self.op, self.lines, self.lines.strips * self.op.groups
         gemm = HeliumGemm(patches, requantizer, lines.pixels, self.outputs, len(op.weight))
-        gemm = replace(gemm, nibbles=terms.in_nibbles(op.weight), shared=terms.shared)
-        gemm = gemm.tuned(calls, terms.prices)
+        gemm = replace(gemm, nibbles=problem.in_nibbles, shared=problem.shared)
+        gemm = gemm.tuned(calls, problem.prices)
         weights, biases = op.weight.reshape(len(op.weight), -1), folded_bias(op)
         weights = np.pad(weights, ((0, 0), (0, patches.runs * patches.length - weights.shape[1])))
         groups = [gemm.pack(weights, biases, n * self.outputs) for n in range(op.groups)]
@@ -123,34 +120,27 @@ class HeliumConv:
             if parts[0]
         }
 
-        def part(array: str, size: int) -> str:
+        def of_group(array: str, size: int) -> str:
             return f"{array} + group * {size}" if op.groups > 1 else array
 
-        def strip(unit: Unit, pixels: int) -> str:
-            source, calls = part("band", self.group_bytes), []
+        def strip(part: Part, pixels: int) -> str:
+            source, calls = of_group("band", self.group_bytes), []
             if self.im2col:
                 into = f"band + {lines.nbytes}"
-                calls.append(f"{self.copy(pixels).define(unit, 'patches')}({source}, {into});")
+                calls.append(f"{self.copy(pixels).define(part.unit, 'patches')}({source}, {into});")
                 source = into
             routine = (gemm if pixels == gemm.pixels else replace(gemm, pixels=pixels)).routine
-            stream, *parameters = (part(name, len(streams[name][0])) for name in constants)
-            arguments = source, stream, part("to", self.outputs), *parameters
-            calls.append(f"{routine.define(unit, 'product')}({', '.join(arguments)});")
+            stream, *parameters = (of_group(name, len(streams[name][0])) for name in constants)
+            arguments = source, stream, of_group("to", self.outputs), *parameters
+            calls.append(f"{routine.define(part.unit, 'product')}({', '.join(arguments)});")
             head = f"for (int group = 0; group < {op.groups}; group++)"
             return block(head, "\n".join(calls)) if op.groups > 1 else "\n".join(calls)
 
-        def emit(unit: Unit, rows: Rows) -> str:
-            return lines.loops(rows, lambda pixels: strip(unit, pixels))
-
-        routines = [gemm.routine, *[self.copy(lines.pixels)] * self.im2col]
+        cost, name, scratch = gemm.routine.cost(calls), "direct", 0
+        if self.im2col:
+            cost += self.copy(lines.pixels).cost(calls)
+            name, scratch = "im2col", lines.pixels * self.patch_bytes + VECTOR
         pointwise = "dense" if lines.geometry.pixels == 1 else "pointwise"
-        return Candidate(
-            "helium.im2col" if self.im2col else "helium.direct",
-            pointwise if op.window.kernel == (1, 1) else "conv",
-            sum((routine.cost(calls) for routine in routines), lines.cost),
-            emit,
-            constants,
-            lines.nbytes + (lines.pixels * self.patch_bytes + VECTOR) * self.im2col,
-            lines.overlaps,
-            gemm.weight_at,
-        )
+        operation = pointwise if op.window.kernel == (1, 1) else "conv"
+        rest = {"constants": constants, "scratch": scratch, "weight_at": gemm.weight_at}
+        return lines.offer(problem, name, operation, cost, strip, **rest)

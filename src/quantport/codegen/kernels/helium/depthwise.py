@@ -23,9 +23,8 @@ The constants of each block of eight channels lie in the order that they are rea
 Where layers share weights, the biases and multipliers of each are an array of their own.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import product
 
 import numpy as np
@@ -33,11 +32,10 @@ import numpy as np
 from quantport import ir
 from quantport.codegen.asm.helium import VECTOR, WORD, HeliumRoutine
 from quantport.codegen.asm.routine import Pointer
-from quantport.codegen.epilogue import Epilogue, folded_bias
-from quantport.codegen.kernel import Candidate, Terms
+from quantport.codegen.epilogue import folded_bias
+from quantport.codegen.kernel import Offers, Part, Problem
 from quantport.codegen.kernels.helium.line_buffer import LineBuffer
 from quantport.codegen.kernels.helium.requantize import HeliumRequantizer
-from quantport.codegen.unit import Unit
 
 LANES = 8
 _LONGEST_PERIOD = 32  # taps
@@ -48,37 +46,31 @@ _HALF = 1 << 16
 _OFFSETS = (0x3FFF, 0xBFFF)
 
 
-def depthwise(op: ir.Conv, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
-    requantizer, (height, width) = HeliumRequantizer(Epilogue.of_conv(op, node)), op.window.kernel
+def depthwise(op: ir.Conv, problem: Problem) -> Offers:
+    requantizer, (height, width) = HeliumRequantizer.of(problem.node), op.window.kernel
     taps = height * width
     periods = {taps, width, 2 * width} if height > 1 else {taps, LANES}
     periods = {period for period in periods if period <= min(taps, _LONGEST_PERIOD)}
     scatters = len(op.weight) // op.groups * LANES <= 2**16  # by offsets of 16 bits
-    if not (1 < op.groups == node.inputs[0].shape[3] and periods and scatters):
+    if not (1 < op.groups == problem.input.shape[3] and periods and scatters):
         return
     if not requantizer.is_exact or requantizer.dtype == ir.INT32 or requantizer.wide:
         return
-    lines = LineBuffer.of(node, op.zero_point, slack=op.groups % LANES > 0)
+    lines = LineBuffer.of(problem.geometry, op.zero_point, slack=op.groups % LANES > 0)
     blocks = -(-op.groups // LANES) * len(op.weight) // op.groups
-    lines = lines.in_strips(terms.prices, blocks * (taps * _CYCLES_PER_TAP + _CYCLES_PER_BLOCK))
+    lines = lines.in_strips(problem.prices, blocks * (taps * _CYCLES_PER_TAP + _CYCLES_PER_BLOCK))
     counted = [False, True] if op.groups % LANES and op.groups > LANES else [False]
     options = product([lines.pixels], sorted(periods), (1, 2), counted)
-    kernels = (HeliumDepthwise(op, requantizer, lines, terms.shared, *x) for x in options)
-    kernel = terms.prices.cheapest(kernels, lambda option: option.routine.cost(lines.strips))
+    kernels = (HeliumDepthwise(op, requantizer, lines, problem.shared, *x) for x in options)
+    kernel = problem.prices.cheapest(kernels, lambda option: option.routine.cost(lines.strips))
 
-    def strip(unit: Unit, pixels: int) -> str:
+    def strip(part: Part, pixels: int) -> str:
         routine = (kernel if pixels == kernel.pixels else replace(kernel, pixels=pixels)).routine
-        return f"{routine.define(unit, 'taps')}(band, weights, to{', parameters' * terms.shared});"
+        arguments = "band, weights, to" + ", parameters" * problem.shared
+        return f"{routine.define(part.unit, 'taps')}({arguments});"
 
-    yield Candidate(
-        "helium.depthwise",
-        "depthwise",
-        kernel.routine.cost(lines.strips) + lines.cost,
-        lambda unit, rows: lines.loops(rows, partial(strip, unit)),
-        kernel.pack(),
-        lines.nbytes,
-        lines.overlaps,
-    )
+    cost = kernel.routine.cost(lines.strips)
+    yield lines.offer(problem, "depthwise", "depthwise", cost, strip, constants=kernel.pack())
 
 
 @dataclass(frozen=True)
@@ -100,9 +92,7 @@ class HeliumDepthwise:
     @property
     def paired(self) -> bool:
         """The high halves add up with saturation, so their offsets need room."""
-        return (
-            self.lines.geometry.input.dtype == ir.INT8 and self.requantizer.epilogue.bound < 2**30
-        )
+        return self.lines.geometry.input.dtype == ir.INT8 and self.requantizer.bound < 2**30
 
     @cached_property
     def routine(self) -> HeliumRoutine:
@@ -126,8 +116,8 @@ class HeliumDepthwise:
                 even = even - surplus + odd * _HALF
             parameters += [even.astype(ir.INT32), odd.astype(ir.INT32)]
             arrays["weights"].append(weights[block].T)
-            if len(self.requantizer.constants):
-                parameters += [self.requantizer.constants[:, block[half::2]] for half in range(2)]
+            if len(self.requantizer.factors):
+                parameters += [self.requantizer.factors[:, block[half::2]] for half in range(2)]
         joined = {name: b"".join(x.tobytes() for x in parts) for name, parts in arrays.items()}
         return {name: np.frombuffer(data, ir.INT8) for name, data in joined.items()}
 
@@ -197,7 +187,7 @@ class _DepthwiseWriter:
             self.block(pixels, predicated=True)
         blocks = -(-k.op.groups // LANES) * k.multiplier
         self.weights.move(-blocks * LANES * len(self.taps))
-        self.parameters.move(-blocks * 2 * VECTOR * (1 + len(k.requantizer.constants)))
+        self.parameters.move(-blocks * 2 * VECTOR * (1 + len(k.requantizer.factors)))
         outputs = (pixels * k.op.groups - done) * k.multiplier
         self.advance(pixels * k.lines.pitch - done * self.dtype.itemsize, outputs)
 
@@ -233,7 +223,7 @@ class _DepthwiseWriter:
         self.advance(-periods * distance)
         for even, odd in sums if k.paired else ():
             asm.emit("vmla.s32", even, odd, asm.scalar(-_HALF))
-        for half, row in np.ndindex(2, len(k.requantizer.constants)):
+        for half, row in np.ndindex(2, len(k.requantizer.factors)):
             factors = asm.load(self.parameters, 0, ir.INT32, 32)
             self.parameters.move(VECTOR)
             for halves in sums:

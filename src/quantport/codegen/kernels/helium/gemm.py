@@ -100,7 +100,7 @@ class HeliumGemm:
         return -(-elements * self.weights.itemsize // WORD) * WORD
 
     def bias_bytes(self, channels: int) -> int:
-        return channels * self.requantizer.epilogue.accumulator.itemsize
+        return channels * self.requantizer.accumulator.itemsize
 
     def weight_bytes(self, channels: int) -> int:
         run = self.step_bytes(self.patches.length - self.tail) + self.step_bytes(self.tail)
@@ -111,10 +111,10 @@ class HeliumGemm:
         if it is shared. The routine reads whole vectors, and so may read one past either's end."""
         stream: list[np.ndarray] = []
         parameters = [] if self.shared else stream
-        factors, whole = self.requantizer.constants, self.patches.length - self.tail
+        factors, whole = self.requantizer.factors, self.patches.length - self.tail
         for start in range(first, first + self.outputs, self.tile[1]):
             block = np.arange(start, min(start + self.tile[1], first + self.outputs))
-            parameters.append(biases[block].astype(self.requantizer.epilogue.accumulator))
+            parameters.append(biases[block].astype(self.requantizer.accumulator))
             stored = weights[block]
             if self.nibbles:
                 stored = np.pad(stored, ((0, len(block) % 2), (0, 0)))
@@ -180,7 +180,7 @@ class _GemmWriter:
     def block(self, channels: int) -> None:
         gemm, asm, dtype = self.gemm, self.asm, self.requantizer.dtype
         biases, weights = gemm.bias_bytes(channels), gemm.weight_bytes(channels)
-        vectors = len(_vectors(np.arange(channels))) * len(self.requantizer.constants)
+        vectors = len(_vectors(np.arange(channels))) * len(self.requantizer.factors)
         # Where the weights start from their pointer, and the factors from the parameters'.
         self.first_weight = 0 if gemm.shared else biases
         self.first_factor = biases + weights * (not gemm.shared)
@@ -299,7 +299,7 @@ class _GemmWriter:
                     asm.emit("set_lanes" if pair[1:] else "set_lane", x, *pair, *places)
                 if self.adds_biases:
                     asm.emit("vadd.i32", x, x, self.held[self.parameters, 0])
-        rows = 0 if requantizer.wide else len(requantizer.constants)
+        rows = 0 if requantizer.wide else len(requantizer.factors)
         for half, row in np.ndindex(len(layout), rows):
             offset = self.first_factor + (half * rows + row) * VECTOR
             held = self.held.get((self.parameters, offset))

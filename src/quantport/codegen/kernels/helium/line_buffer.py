@@ -2,20 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from quantport import ir
 from quantport.codegen.asm.helium import VECTOR, WORD
 from quantport.codegen.cost import Cost, Prices
-from quantport.codegen.memory import Overlap
-from quantport.codegen.rows import Rows
-from quantport.codegen.syntax import render
+from quantport.codegen.kernel import Candidate, Part, Problem
 from quantport.codegen.windows import Geometry
 
 _CYCLES_TO_START, _CYCLES_PER_LINE, _CYCLES_PER_VECTOR = 60, 20, 2
 _ROUTINE_BYTES = 800
 _LONGEST_STRIP = 256
+
+# Statements for so many pixels. They see the lines as the bytes `band`, and the output `to`.
+Strip = Callable[[Part, int], str]
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,8 @@ class LineBuffer:
     pixels: int = 1
 
     @classmethod
-    def of(cls, node: ir.Node, padding: int, *, slack: bool = False) -> "LineBuffer":
+    def of(cls, g: Geometry, padding: int, *, slack: bool = False) -> "LineBuffer":
         """With `slack`, a kernel may read up to a vector past any element."""
-        g = Geometry.of(node)
         return cls(g, padding, slack or g.y.padded or g.x.padded)
 
     def in_strips(
@@ -110,21 +110,18 @@ class LineBuffer:
     def strips(self) -> float:
         return self.geometry.pixels / self.pixels
 
-    @property
-    def cost(self) -> Cost:
-        """The cost of filling the lines."""
-        return Cost(self.cycles * self.strips)
+    def offer(
+        self, problem: Problem, name: str, operation: str, cost: Cost, strip: Strip, **rest: Any
+    ) -> Candidate:
+        """A candidate that fills the lines, and runs the statements of `strip` on them."""
+        pattern = np.full(2, self.padding, problem.input.dtype).view(np.uint16)[0]
 
-    @property
-    def overlaps(self) -> list[Overlap]:
-        return self.geometry.overlaps(self.pixels, buffered=self.copied)
+        def write(part: Part) -> str:
+            last = part.geometry.x.outputs % self.pixels
+            values = {"whole": strip(part, self.pixels), "rest": last and strip(part, last)}
+            return part.render("helium/line_buffer.c.j2", b=self, pattern=pattern, **values)
 
-    def loops(self, rows: Rows, strip: Callable[[int], str]) -> str:
-        """The body of a kernel. `strip` gives the statements for so many pixels, which see the
-        lines as the bytes `band`, and the output `to`. Any other scratch follows the lines.
-        """
-        g = self.geometry.crop(rows)
-        rest = g.x.outputs % self.pixels
-        pattern = np.full(2, self.padding, g.input.dtype).view(np.uint16)[0]
-        values = {"whole": strip(self.pixels), "rest": rest and strip(rest), "pattern": pattern}
-        return render("helium/line_buffer.c.j2", b=self, g=g, **values)
+        overlaps = self.geometry.overlaps(self.pixels, buffered=self.copied)
+        rest |= {"scratch": self.nbytes + rest.get("scratch", 0), "overlaps": overlaps}
+        cost += Cost(self.cycles * self.strips)
+        return Candidate(problem, f"helium.{name}", operation, cost, write, **rest)

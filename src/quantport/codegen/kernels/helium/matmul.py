@@ -1,44 +1,40 @@
 """Products of two activations. A few columns at a time are packed as the weights of a GEMM."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from quantport import ir
 from quantport.codegen.asm.helium import VECTOR, WORD, HeliumRoutine
-from quantport.codegen.epilogue import Epilogue
-from quantport.codegen.kernel import Candidate, Terms
+from quantport.codegen.kernel import Candidate, Offers, Part, Problem
 from quantport.codegen.kernels.helium.gemm import LANES, HeliumGemm, PatchLayout
 from quantport.codegen.kernels.helium.requantize import HeliumRequantizer
-from quantport.codegen.rows import Rows, crop
 from quantport.codegen.syntax import block
-from quantport.codegen.unit import Unit
 
 _COLUMN_SUMS = ("r4", "r6", "r8", "r10")
 
 
-def matmul(op: ir.MatMul, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
-    a, b = node.inputs
+def matmul(op: ir.MatMul, problem: Problem) -> Offers:
+    a, b = problem.node.inputs
     (batch, height, depth), width = a.shape, b.shape[2]
     if a.dtype == ir.FLOAT32 or width * (VECTOR // 2 - 1) >= 2**16:  # a gather's offsets are 16-bit
         return
-    requantizer = HeliumRequantizer(Epilogue.of_matmul(node))
+    requantizer = HeliumRequantizer.of(problem.node)
     if not requantizer.is_exact:
         return
     pitch, calls = depth * a.dtype.itemsize, batch * width / LANES
     patches = PatchLayout(a.dtype, pitch, depth, aligned=pitch % WORD == 0)
     gemm = HeliumGemm(patches, requantizer, height, min(width, LANES), width, ir.INT16)
-    gemm = gemm.tuned(calls, terms.prices)
+    gemm = gemm.tuned(calls, problem.prices)
 
-    def emit(unit: Unit, rows: Rows) -> str:
-        part = crop(node, rows)
-        batch, height, _ = part.output.shape
+    def write(part: Part) -> str:
+        tensors = *part.node.inputs, part.node.output
+        batch, height, _ = part.node.output.shape
 
         def columns(count: int) -> str:
             some = replace(gemm, pixels=height, outputs=count)
-            pack = _packing(op, some, width).define(unit, "columns")
-            multiply = some.routine.define(unit, "product")
+            pack = _packing(op, some, width).define(part.unit, "columns")
+            multiply = some.routine.define(part.unit, "product")
             return f"{pack}(input1 + j, scratch);\n{multiply}(input0, scratch, output + j);"
 
         statements = ["int j = 0;"]
@@ -46,15 +42,13 @@ def matmul(op: ir.MatMul, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
             statements.append(block(f"for (; j <= {width - LANES}; j += {LANES})", columns(LANES)))
         if width % LANES:
             statements.append(columns(width % LANES))
-        for name, x in zip(
-            ("input0", "input1", "output"), (*part.inputs, part.output), strict=True
-        ):
+        for name, x in zip(("input0", "input1", "output"), tensors, strict=True):
             statements.append(f"{name} += {x.size // batch};")
         return block(f"for (int n = 0; n < {batch}; n++)", "\n".join(statements))
 
     cost = gemm.routine.cost(calls) + _packing(op, gemm, width).cost(calls)
     scratch = gemm.bias_bytes(gemm.outputs) + gemm.weight_bytes(gemm.outputs) + VECTOR
-    yield Candidate("helium.matmul", "matmul", cost, emit, scratch=scratch)
+    yield Candidate(problem, "helium.matmul", "matmul", cost, write, scratch=scratch)
 
 
 def _packing(op: ir.MatMul, gemm: HeliumGemm, width: int) -> HeliumRoutine:

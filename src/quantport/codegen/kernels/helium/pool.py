@@ -4,31 +4,29 @@ vldrb.u8 x, [lines, #tap]
 vmax.s8  best, best, x          or for a sum, a widening load and vadd.i16
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from quantport import ir
 from quantport.codegen.asm.helium import VECTOR, WORD, HeliumRoutine
-from quantport.codegen.epilogue import Epilogue
-from quantport.codegen.kernel import Candidate, Terms
+from quantport.codegen.kernel import Offers, Part, Problem
 from quantport.codegen.kernels.helium.line_buffer import LineBuffer
 from quantport.codegen.kernels.helium.requantize import HeliumRequantizer
-from quantport.codegen.rows import Rows
 from quantport.codegen.syntax import plus
-from quantport.codegen.unit import Unit
 
 _WRITTEN_OUT = 9  # taps, up to which a window needs no loop
 _UNROLL = 4
 _MOST_TAPS = 256  # bytes that a halfword can add up
 
 
-def pool(op: ir.Pool, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
-    dtype, area = node.inputs[0].dtype, op.window.kernel[0] * op.window.kernel[1]
+def pool(op: ir.Pool, problem: Problem) -> Offers:
+    dtype, area = problem.input.dtype, op.window.kernel[0] * op.window.kernel[1]
     if dtype == ir.FLOAT32:
         return
-    requantizer = HeliumRequantizer(Epilogue.of_pool(op, node))
-    lines = LineBuffer.of(node, ir.limits(dtype)[0] if op.kind == "max" else op.zero_point)
-    g, (words, factors) = lines.geometry, requantizer.constants.shape
+    requantizer = HeliumRequantizer.of(problem.node)
+    lines = LineBuffer.of(
+        problem.geometry, ir.limits(dtype)[0] if op.kind == "max" else op.zero_point
+    )
+    g, (words, factors) = lines.geometry, requantizer.factors.shape
     if not requantizer.is_exact or (words and factors != g.y.outputs * g.x.outputs):
         return
     bits = 8 * dtype.itemsize
@@ -36,19 +34,17 @@ def pool(op: ir.Pool, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
         short = dtype == ir.INT8 and area <= _MOST_TAPS and requantizer.dtype != ir.INT32
         bits = 16 if short else 32
     vectors = -(-g.channels * bits // (8 * VECTOR))
-    lines = lines.in_strips(terms.prices, vectors * (2 * area + _UNROLL))
+    lines = lines.in_strips(problem.prices, vectors * (2 * area + _UNROLL))
     kernel = HeliumPool(op, requantizer, lines, bits)
 
-    def emit(unit: Unit, rows: Rows) -> str:
-        part = g.crop(rows)
-        pixel = f"y * {part.x.outputs} + x{plus(part.first_pixel)}"
-        arguments = f"(band, {f'factors + ({pixel}) * {words}' if words else 0}, to);"
-        return lines.loops(rows, lambda n: kernel.write(n).define(unit, "window") + arguments)
+    def strip(part: Part, pixels: int) -> str:
+        pixel = f"y * {part.geometry.x.outputs} + x{plus(part.geometry.first_pixel)}"
+        first = f"factors + ({pixel}) * {words}" if words else 0
+        return f"{kernel.write(pixels).define(part.unit, 'window')}(band, {first}, to);"
 
-    cost = kernel.write(lines.pixels).cost(lines.strips) + lines.cost
-    constants = {"factors": requantizer.constants.T} if words else {}
-    name = f"{op.kind}_pool"
-    yield Candidate("helium.pool", name, cost, emit, constants, lines.nbytes, lines.overlaps)
+    cost = kernel.write(lines.pixels).cost(lines.strips)
+    constants = {"factors": requantizer.factors.T} if words else {}
+    yield lines.offer(problem, "pool", f"{op.kind}_pool", cost, strip, constants=constants)
 
 
 @dataclass(frozen=True)
@@ -99,7 +95,7 @@ class HeliumPool:
             if rest:
                 block(rest)
             source.move(lines.pitch - lines.pixel)
-            factors.move(WORD * len(self.requantizer.constants))
+            factors.move(WORD * len(self.requantizer.factors))
         return asm
 
     def requantized(self, asm: HeliumRoutine, total: str) -> str:
@@ -109,7 +105,7 @@ class HeliumPool:
             asm.release(total)
         for x in halves if self.op.zero_point else ():
             asm.emit("vsub.i32", x, x, asm.scalar(self.op.zero_point * len(self.lines.taps)))
-        for row in range(len(self.requantizer.constants)):
+        for row in range(len(self.requantizer.factors)):
             factor = asm.broadcast(asm.arguments[1], WORD * row, ir.INT32)
             for x in halves:
                 self.requantizer.scale(asm, x, row, factor)

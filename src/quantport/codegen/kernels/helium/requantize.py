@@ -1,7 +1,6 @@
 """Requantizes accumulators in 32-bit lanes: multiplies, narrows and clamps them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -25,33 +24,28 @@ def scale(asm: HeliumRoutine, x: str, multiplier: int, shift: int) -> int:
 
 
 def narrow(
-    asm: HeliumRoutine,
-    halves: Sequence[str],
-    dtype: np.dtype,
-    shift: int,
-    zero_point: int,
-    late: int = 0,
+    asm: HeliumRoutine, halves: Sequence[str], dtype: np.dtype, shift: int, zero: int, late: int = 0
 ) -> str:
-    """Shifts right, adds the zero point, and saturates to `dtype` at the low end of each lane.
+    """Shifts right, adds the zero point `zero`, and saturates to `dtype` in each lane.
 
     Two vectors, of the even and of the odd elements, become one with 16-bit lanes. Bytes can take
     a second, `late` shift for free. Each shift rounds: GNU as 2.40 misencodes those that do not.
     """
     result, bits = halves[0], 8 * dtype.itemsize
-    early = bits == 32 or shift > NARROWING_SHIFT or (bits == 16 and zero_point)
+    early = bits == 32 or shift > NARROWING_SHIFT or (bits == 16 and zero)
     for x, half in zip(halves, "bt", strict=False):
         if early and shift:
             asm.emit("vrshr.s32", x, x, shift)
-        if bits > 8 and zero_point:
-            asm.emit("vqadd.s32", x, x, asm.scalar(zero_point))
+        if bits > 8 and zero:
+            asm.emit("vqadd.s32", x, x, asm.scalar(zero))
         if shift and not early:
             asm.emit(f"vqrshrn{half}.s32", result, x, shift)
         elif bits < 32:
             asm.emit(f"vqmovn{half}.s32", result, x)
     asm.release(*halves[1:])
     if bits == 8:
-        if zero_point:
-            asm.emit("vqadd.s16", result, result, asm.scalar(zero_point))
+        if zero:
+            asm.emit("vqadd.s16", result, result, asm.scalar(zero))
         sign = "u" * (dtype.kind == "u")
         if late:
             asm.emit(f"vqrshr{sign}nb.s16", result, result, late)
@@ -71,47 +65,28 @@ def clamp(asm: HeliumRoutine, vectors: Sequence[str], dtype: np.dtype, low: int,
             asm.release(bounds)
 
 
-@dataclass(frozen=True, eq=False)
-class HeliumRequantizer:
+class HeliumRequantizer(Epilogue):
     """An epilogue on vectors. With 64-bit sums, the caller multiplies and shifts them itself."""
-
-    epilogue: Epilogue
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.epilogue.dtype
-
-    @property
-    def wide(self) -> bool:
-        return self.epilogue.accumulator != ir.INT32
 
     @property
     def is_exact(self) -> bool:
         """False for floats, and for the few int32 results that would show a saturated step."""
-        rescale = self.epilogue.rescale
+        rescale = self.rescale
         if rescale is None or self.dtype != ir.INT32:
             return self.dtype != ir.FLOAT32
         if self.wide:
             return rescale.zero_point == 0
-        return float(rescale.factor.max()) * self.epilogue.bound < 2**28
+        return float(rescale.factor.max()) * self.bound < 2**28
 
     @cached_property
-    def uniform(self) -> tuple[int, int] | None:
-        """The multiplier and the shift, if all elements share them."""
-        rescale = self.epilogue.rescale
-        if rescale is None or np.ptp(rescale.multiplier) or np.ptp(rescale.shift):
-            return None
-        return int(rescale.multiplier.flat[0]), int(rescale.shift.flat[0])
-
-    @cached_property
-    def constants(self) -> np.ndarray:
+    def factors(self) -> np.ndarray:
         """A row of int32 for each vector that `results` takes, and a column for each factor."""
-        rescale = self.epilogue.rescale
+        rescale = self.rescale
         if rescale is None or self.uniform:
             return np.empty((0, rescale.multiplier.size if rescale else 0), ir.INT32)
         if self.wide:
             rows = [rescale.multiplier, rescale.shift]
-        elif common := self.epilogue.common:
+        elif common := self.common:
             rows = [common.multipliers]
         else:
             multiplier, shift = normalized(rescale.multiplier, rescale.shift)
@@ -119,13 +94,13 @@ class HeliumRequantizer:
         return np.reshape(rows, (len(rows), -1)).astype(ir.INT32)
 
     def scale(self, asm: HeliumRoutine, x: str, row: int, constant: str) -> None:
-        """Applies one row of the constants. Each is applied in turn, and then `results`."""
-        steps = ["vmulh.s32"] if len(self.constants) == 1 else _PER_LANE_STEPS
+        """Applies one row of the factors. Each is applied in turn, and then `results`."""
+        steps = ["vmulh.s32"] if len(self.factors) == 1 else _PER_LANE_STEPS
         asm.emit(steps[row], x, x, constant)
 
     def results(self, asm: HeliumRoutine, sums: Sequence[Sequence[str]]) -> list[str]:
         """A vector to store for each of `sums`, which is one vector or two halves to `narrow`."""
-        rescale = self.epilogue.rescale
+        rescale = self.rescale
         if rescale is None:
             return [x for (x,) in sums]
         vectors = []
@@ -134,7 +109,7 @@ class HeliumRequantizer:
             if self.uniform and not self.wide:
                 for x in halves:
                     shift = scale(asm, x, *self.uniform)
-            elif common := self.epilogue.common:
+            elif common := self.common:
                 shift = common.shift
             vectors.append(narrow(asm, halves, self.dtype, shift, rescale.zero_point))
         clamp(asm, vectors, self.dtype, rescale.low, rescale.high)

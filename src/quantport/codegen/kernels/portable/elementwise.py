@@ -1,7 +1,6 @@
 """Expressions of each element, and reductions of them."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -10,49 +9,49 @@ from quantport.codegen import loops
 from quantport.codegen.cost import compiled_c
 from quantport.codegen.epilogue import Epilogue
 from quantport.codegen.expressions import Printer
-from quantport.codegen.kernel import Candidate, Terms, may_alias, names
+from quantport.codegen.kernel import Candidate, Offers, Part, Problem, names
 from quantport.codegen.loops import View, nest
-from quantport.codegen.memory import Overlap
-from quantport.codegen.rows import Rows, crop
+from quantport.codegen.memory import Overlap, may_alias
 from quantport.codegen.syntax import ctype, number
-from quantport.codegen.unit import Unit
 
 _SHORT = 12  # primitives in an expression whose loop is worth unrolling
 
 
-def copy(op: ir.Map, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
-    def emit(unit: Unit, rows: Rows) -> str:
-        x = crop(node, rows).output
+def copy(op: ir.Map, problem: Problem) -> Offers:
+    def write(part: Part) -> str:
+        x = part.node.output
         return loops.copy((x.size,), x.dtype, View("input", (1,)), View("output", (1,)))
 
     if op.body.kind == "operand":
-        cost = compiled_c(operations=node.output.nbytes / 2)
-        yield Candidate("portable.copy", "copy", cost, emit, overlaps=[Overlap()])
+        cost = compiled_c(operations=problem.input.nbytes / 2)
+        yield Candidate(problem, "portable.copy", "copy", cost, write, overlaps=[Overlap()])
 
 
-def map_elements(op: ir.Map, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
-    printer, result = Printer(op.body), node.output
+def map_elements(op: ir.Map, problem: Problem) -> Offers:
+    printer, result = Printer(op.body), problem.node.output
 
     def element(views: list[View]) -> str:
         statements, value = printer.print(views)
         return f"{statements}{views[-1]} = {value};"
 
-    def emit(unit: Unit, rows: Rows) -> str:
-        part = crop(node, rows)
-        unroll = _is_hot(printer, part.output.size)
-        return nest(part.output.shape, array_views(part), element, unroll=unroll)
+    def write(part: Part) -> str:
+        unroll = _is_hot(printer, part.node.output.size)
+        return nest(part.node.output.shape, array_views(part.node), element, unroll=unroll)
 
     # Each element is read before its result is written, so the output must never get ahead.
     overlaps = [
         Overlap(index, -math.inf, min((x.dtype.itemsize - result.dtype.itemsize) * x.size, 0))
-        for index, x in enumerate(node.inputs)
+        for index, x in enumerate(problem.node.inputs)
         if x.shape == result.shape and may_alias(x, result)
     ]
     cost = compiled_c(operations=result.size * len(printer.order) * 0.8)
-    yield Candidate("portable.map", "map", cost, emit, printer.constants, overlaps=overlaps)
+    yield Candidate(
+        problem, "portable.map", "map", cost, write, printer.constants, overlaps=overlaps
+    )
 
 
-def reduce(op: ir.Reduce, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
+def reduce(op: ir.Reduce, problem: Problem) -> Offers:
+    node = problem.node
     printer, domain = Printer(op.body), np.broadcast_shapes(*(x.shape for x in node.inputs))
     reduced = tuple(size if axis in op.axes else 1 for axis, size in enumerate(domain))
     start, update, result = _reduction(op, node)
@@ -66,13 +65,12 @@ def reduce(op: ir.Reduce, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
         inner = nest(reduced, views[:-1], element, index="k", unroll=unroll)
         return f"{start}\n{inner}\n{views[-1]} = {result};"
 
-    def emit(unit: Unit, rows: Rows) -> str:
-        part = crop(node, rows)
-        return nest(part.output.shape, array_views(part), row)
+    def write(part: Part) -> str:
+        return nest(part.node.output.shape, array_views(part.node), row)
 
     operations = math.prod(domain) * len(printer.order) * 1.1
     cost = compiled_c(operations=operations, outputs=node.output.size)
-    yield Candidate("portable.reduce", op.kind, cost, emit, printer.constants)
+    yield Candidate(problem, "portable.reduce", op.kind, cost, write, printer.constants)
 
 
 def _reduction(op: ir.Reduce, node: ir.Node) -> tuple[str, str, str]:

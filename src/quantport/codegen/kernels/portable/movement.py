@@ -1,17 +1,15 @@
 """Operators that only move elements: each is a copy between strided views."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from quantport import ir
 from quantport.codegen import loops
 from quantport.codegen.cost import compiled_c
-from quantport.codegen.kernel import Candidate, Kernel, Terms, names
+from quantport.codegen.kernel import Candidate, Kernel, Offers, Part, Problem, names
 from quantport.codegen.loops import WORTH_UNROLLING, View, nest
-from quantport.codegen.rows import Rows, crop
 from quantport.codegen.syntax import block, number
-from quantport.codegen.unit import Unit
 
 Copy = Callable[..., str]  # as `loops.copy`
 
@@ -19,30 +17,31 @@ Copy = Callable[..., str]  # as `loops.copy`
 def kernels(instruction_set: str, copy: Copy = loops.copy) -> dict[type[ir.Op], list[Kernel]]:
     """An instruction set that can copy faster gives its own `copy`."""
 
-    def kernel(op: Any, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
-        def emit(unit: Unit, rows: Rows) -> str:
-            part = crop(node, rows)
-            return _BODIES[type(op)](part.op, part, copy)
+    def kernel(op: Any, problem: Problem) -> Offers:
+        def write(part: Part) -> str:
+            return _BODIES[type(op)](part.node.op, part.node, copy)
 
-        name, cost = type(op).__name__.lower(), compiled_c(operations=2 * node.output.size)
-        yield Candidate(f"{instruction_set}.{name}", name, cost, emit)
+        name, cost = type(op).__name__.lower(), compiled_c(operations=2 * problem.node.output.size)
+        yield Candidate(problem, f"{instruction_set}.{name}", name, cost, write)
 
     return {kind: [kernel] for kind in _BODIES}
 
 
-def gather_from_weights(node: ir.Node, layer: Candidate) -> Candidate:
+def gather_from_weights(problem: Problem, layer: Candidate) -> Candidate:
     """An embedding that reads its rows from the packed weights of the layer that it is tied to."""
-    table = node.inputs[0]
+    table = problem.input
     width = table.size // table.shape[0]
 
-    def emit(unit: Unit, rows: Rows) -> str:
-        count = crop(node, rows).inputs[1].size
+    def write(part: Part) -> str:
         body = f"const int row = (int)qp_clamp(input1[n], 0, {table.shape[0] - 1});\n"
         body += f"for (int k = 0; k < {width}; k++) *output++ = {layer.weight_at};"
-        return block(f"for (int n = 0; n < {count}; n++)", body)
+        return block(f"for (int n = 0; n < {part.node.inputs[1].size}; n++)", body)
 
-    cost, constants = compiled_c(operations=8 * node.output.size), layer.constants["weights"]
-    return Candidate("portable.tied_gather", "gather", cost, emit, {"weights": constants})
+    cost, constants = (
+        compiled_c(operations=8 * problem.node.output.size),
+        layer.constants["weights"],
+    )
+    return Candidate(problem, "portable.tied_gather", "gather", cost, write, {"weights": constants})
 
 
 def _transpose(op: ir.Transpose, node: ir.Node, copy: Copy) -> str:

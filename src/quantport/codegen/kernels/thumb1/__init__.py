@@ -4,12 +4,12 @@ from quantport import ir
 from quantport.codegen.cost import PRICES
 from quantport.codegen.kernel import InstructionSet
 from quantport.codegen.kernels.portable import PORTABLE
-from quantport.codegen.kernels.thumb1 import add, conv, dense, depthwise, matmul, pool
+from quantport.codegen.kernels.thumb1 import add, conv, dense, depthwise, pool
 
 THUMB1 = InstructionSet(
     {
         ir.Conv: [depthwise.depthwise, conv.paired, dense.dense],
-        ir.MatMul: [matmul.matmul],
+        ir.MatMul: [dense.matmul],
         ir.Map: [add.add],
         ir.Pool: [pool.pool],
     },

@@ -16,22 +16,19 @@ That is an exact multiple of each, joined and then shifted. For each element:
 """
 
 import math
-from collections.abc import Iterator
 from functools import partial
 
 from quantport import ir
 from quantport.codegen.asm.routine import Pointer
 from quantport.codegen.asm.thumb1 import Thumb1Routine, best_unrolled
-from quantport.codegen.kernel import Candidate, Terms
+from quantport.codegen.kernel import Candidate, Offers, Part, Problem
 from quantport.codegen.kernels.thumb1.requantize import saturate
 from quantport.codegen.memory import Overlap
-from quantport.codegen.rows import Rows, crop
-from quantport.codegen.unit import Unit
 
 
-def add(op: ir.Map, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
-    result, body = node.output, op.body
-    if result.dtype != ir.INT8 or [x.type for x in node.inputs] != [result.type] * 2:
+def add(op: ir.Map, problem: Problem) -> Offers:
+    result, body = problem.node.output, op.body
+    if result.dtype != ir.INT8 or [x.type for x in problem.node.inputs] != [result.type] * 2:
         return
     if body.kind != "rescale" or (joined := body.args[0]).kind not in ("add", "sub"):
         return
@@ -50,15 +47,17 @@ def add(op: ir.Map, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
         return
 
     def tuned(size: int) -> Thumb1Routine:
-        write = partial(_write, size, factors, offset, shift, rescale)
-        return best_unrolled(write, 1, terms.prices)
+        return best_unrolled(
+            partial(_write, size, factors, offset, shift, rescale), 1, problem.prices
+        )
 
-    def emit(unit: Unit, rows: Rows) -> str:
-        routine = tuned(crop(node, rows).output.size).define(unit, "add_elements")
+    def write(part: Part) -> str:
+        routine = tuned(part.node.output.size).define(part.unit, "add_elements")
         return f"{routine}(input0, input1, output, 0);"
 
     overlaps = [Overlap(index, -math.inf, 0) for index in range(2)]
-    yield Candidate("thumb1.add", "add", tuned(result.size).cost(1), emit, overlaps=overlaps)
+    cost = tuned(result.size).cost(1)
+    yield Candidate(problem, "thumb1.add", "add", cost, write, overlaps=overlaps)
 
 
 def _factor(term: ir.Expr) -> int | None:

@@ -36,11 +36,8 @@ from quantport.codegen.asm.routine import Pointer
 from quantport.codegen.asm.thumb1 import HIGH, MAX_IMMEDIATE, Thumb1Routine, best_unrolled
 from quantport.codegen.cost import Prices, compiled_c
 from quantport.codegen.epilogue import folded_bias
-from quantport.codegen.kernel import Candidate, Terms
+from quantport.codegen.kernel import Candidate, Offers, Part, Problem
 from quantport.codegen.kernels.thumb1.requantize import OUTPUT, TABLE, Thumb1Requantizer
-from quantport.codegen.rows import Rows
-from quantport.codegen.syntax import render
-from quantport.codegen.unit import Unit
 from quantport.codegen.weights import ChannelRecords
 from quantport.codegen.windows import Geometry
 
@@ -50,9 +47,9 @@ _ROOMY = 4096  # bytes of patches that even a small layer may take
 _ONES = 0x00010001
 
 
-def paired(op: ir.Conv, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
+def paired(op: ir.Conv, problem: Problem) -> Offers:
     """A candidate for each size of tile. Tiles take pixels in order, across the ends of rows."""
-    g, requantizer = Geometry.of(node), Thumb1Requantizer.of(op, node)
+    g, requantizer = problem.geometry, Thumb1Requantizer.of(op, problem.input.dtype)
     if not requantizer:
         return
     filters = op.weight.reshape(len(op.weight), -1)
@@ -61,51 +58,39 @@ def paired(op: ir.Conv, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
     room = max(_ROOMY, g.input.nbytes + g.output.nbytes) // (_STEP * steps * op.groups)
     most = min(len(HIGH), g.pixels, room)
     # The other layers that share the weights cannot tell that this one has few pixels.
-    tiles = range(_LEAST_TILE, most + 1) or [max(most, 1)] * (terms.shared and not terms.indexed)
+    must_pair = problem.shared and not problem.indexed
+    tiles = range(_LEAST_TILE, most + 1) or [max(most, 1)] * must_pair
     if not tiles or np.any(np.maximum(quads[..., :2], quads[..., 2:]) == -128):
         return
 
-    bits, outputs = 4 if terms.in_nibbles(filters) else 8, len(filters) // op.groups
-    gemm = PairedGemm(requantizer, outputs, g.output_channels, steps, bits, terms.shared)
+    bits, outputs = 4 if problem.in_nibbles else 8, len(filters) // op.groups
+    gemm = PairedGemm(requantizer, outputs, g.output_channels, steps, bits, problem.shared)
     parameters = requantizer.parameters(folded_bias(op) - steps * gemm.mask)
-    constants = ChannelRecords(gemm.pack(quads), parameters, terms.shared).constants
+    constants = ChannelRecords(gemm.pack(quads), parameters, problem.shared).constants
     sizes = {name: data.size // op.groups for name, data in constants.items()}
     line = 4 * steps * (g.y.padded or g.x.padded)  # a patch that meets padding is copied there
 
-    def emit(tile: int, unit: Unit, rows: Rows) -> str:
-        part = g.crop(rows)
-        routines = gemm.routines(part.pixels, tile, op.groups, terms.prices)
-        gather = _gather(_offsets(part, channels), channels % 4 == 0, tile)
-        return render(
-            "thumb1/conv.c.j2",
-            op=op,
-            g=part,
-            tile=tile,
-            steps=steps,
-            sizes=sizes,
-            products=[routine.define(unit, "product") for routine, _ in routines],
-            gather=gather.define(unit, "gather"),
-            gather_line=line and _gather(range(line), True, tile).define(unit, "gather"),
-        )
+    def write(tile: int, part: Part) -> str:
+        routines = gemm.routines(part.geometry.pixels, tile, op.groups, problem.prices)
+        products = [routine.define(part.unit, "product") for routine, _ in routines]
+        gather = _gather(_offsets(part.geometry, channels), channels % 4 == 0, tile)
+        values: dict[str, object] = {
+            "products": products,
+            "gather": gather.define(part.unit, "gather"),
+        }
+        gather_line = line and _gather(range(line), True, tile).define(part.unit, "gather")
+        values |= {"gather_line": gather_line, "tile": tile, "steps": steps, "sizes": sizes}
+        return part.render("thumb1/conv.c.j2", **values)
 
     # A tile reads no later, and writes no sooner, than its pixels would one by one.
     overlaps = g.overlaps(buffered=True)
     gathering = compiled_c(operations=g.pixels * op.groups * (40 + 7 * steps))
     weight_at = f"(int8_t)(((const uint8_t *)weights)[row * {4 * steps} + (k ^ 2)] - 128)"
     for tile in tiles:
-        routines = gemm.routines(g.pixels, tile, op.groups, terms.prices)
+        routines = gemm.routines(g.pixels, tile, op.groups, problem.prices)
         cost = sum((routine.cost(calls) for routine, calls in routines), gathering)
-        scratch = _STEP * tile * steps * op.groups + line
-        yield Candidate(
-            "thumb1.paired",
-            "conv",
-            cost,
-            partial(emit, tile),
-            constants,
-            scratch,
-            overlaps,
-            weight_at,
-        )
+        needs = constants, _STEP * tile * steps * op.groups + line, overlaps, weight_at
+        yield Candidate(problem, "thumb1.paired", "conv", cost, partial(write, tile), *needs)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""GEMV: dense layers, and the convolutions that cannot use pairs.
+"""GEMV: dense layers, `MatMul`, and the convolutions that cannot use pairs.
 
 No weight is used twice, so none is unpacked. A word holds the unsigned weights of four outputs.
 Sum `i` takes `x * (word >> 8 * i)`, and so exceeds output `i` by 256 times sum `i + 1`, which is
@@ -17,7 +17,6 @@ For each tile of eight outputs, the weights that one input meets lie side by sid
     | input 0: outputs 0 to 7 | input 1: outputs 0 to 7 | ... | the next tile
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -26,28 +25,25 @@ import numpy as np
 from quantport import ir
 from quantport.codegen.asm.thumb1 import HIGH, Thumb1Routine, best_unrolled
 from quantport.codegen.cost import Cost, Prices, compiled_c
-from quantport.codegen.epilogue import Epilogue, folded_bias
+from quantport.codegen.epilogue import folded_bias
 from quantport.codegen.im2col import Im2col
-from quantport.codegen.kernel import Candidate, Terms
+from quantport.codegen.kernel import Candidate, Offers, Part, Problem
 from quantport.codegen.loops import View, nest
-from quantport.codegen.rows import Rows
-from quantport.codegen.syntax import render
 from quantport.codegen.unit import Unit
-from quantport.codegen.windows import Geometry
 
 _SUMS = ("r6", "r7", *HIGH)
 TILE = len(_SUMS)
 
 
-def dense(op: ir.Conv, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
-    x, g, epilogue = node.inputs[0], Geometry.of(node), Epilogue.of_conv(op, node)
-    if epilogue.accumulator != ir.INT32 or 1 < op.groups == g.channels:
+def dense(op: ir.Conv, problem: Problem) -> Offers:
+    x, g, epilogue = problem.input, problem.geometry, problem.epilogue
+    if epilogue.wide or 1 < op.groups == g.channels:
         return
-    layout, bits = Im2col.of(op, node, terms, x.dtype), 4 if terms.in_nibbles(op.weight) else 8
+    layout, bits = Im2col.of(op, problem, x.dtype), 4 if problem.in_nibbles else 8
     depth, outputs, offset = layout.depth, layout.outputs, 2 ** (bits - 1)
     # An input that cannot be negative is most often a ReLU's, and so about half of it is zeros.
     sparse = op.zero_point == -128
-    gemv = Gemv(x.dtype, depth, outputs, op.groups * g.pixels, terms.prices, bits, sparse)
+    gemv = Gemv(x.dtype, depth, outputs, op.groups * g.pixels, problem.prices, bits, sparse)
 
     codes = (layout.matrix().astype(np.int16) + offset).astype(np.uint8)
     weights = np.stack([_packed(rows, bits) for rows in np.split(codes, op.groups)])
@@ -59,23 +55,29 @@ def dense(op: ir.Conv, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
     place = f"{first} * {depth} + k * qp_min({outputs} - {first}, {TILE}) + row % {TILE}"
     direct = op.window.kernel == (1, 1) and not (g.y.padded or g.x.padded)
 
-    def emit(strip: Im2col, unit: Unit, rows: Rows) -> str:
-        values = {"direct": direct, "tile": TILE, "constants": constants, "epilogue": epilogue}
-        values |= {"p": strip, "g": g.crop(rows), "gemv": gemv, "routines": gemv.define(unit)}
-        body = render("thumb1/dense.c.j2", **values)
-        return body if direct else strip.loops(rows, body)
+    def write(part: Part) -> str:
+        values = {"p": layout, "direct": direct, "tile": TILE, "constants": constants}
+        return part.render("thumb1/dense.c.j2", gemv=gemv, unit=part.unit, **values)
 
-    for strip in [layout] if direct else layout.strips(1):
-        yield Candidate(
-            "thumb1.dense",
-            "dense" if op.weight.shape[1:] == (1, 1, x.size) else "conv",
-            gemv.cost if direct else gemv.cost + strip.cost,
-            partial(emit, strip),
-            constants,
-            0 if direct else strip.nbytes,
-            g.overlaps() if direct else strip.overlaps,
-            f"(int8_t)(weights[{place}] - 128)",
-        )
+    name = "dense" if op.weight.shape[1:] == (1, 1, x.size) else "conv"
+    needs = constants, 0, g.overlaps(), f"(int8_t)(weights[{place}] - 128)"
+    bare = Candidate(problem, "thumb1.dense", name, gemv.cost, write, *needs)
+    yield from [bare] if direct else layout.around(bare)
+
+
+def matmul(op: ir.MatMul, problem: Problem) -> Offers:
+    """The right side is packed as weights at run time, a tile at a time."""
+    a, b = problem.node.inputs
+    (batch, height, depth), columns = a.shape, b.shape[2]
+    if a.dtype != ir.INT8 or height == 1:  # one row does not repay the packing
+        return
+    gemv = Gemv(a.dtype, depth, columns, batch * height, problem.prices)
+
+    def write(part: Part) -> str:
+        return part.render("thumb1/matmul.c.j2", tile=TILE, gemv=gemv, unit=part.unit)
+
+    cost, scratch = gemv.cost + compiled_c(operations=4 * b.size), depth * min(columns, TILE)
+    yield Candidate(problem, "thumb1.matmul", "matmul", cost, write, scratch=scratch)
 
 
 def _packed(codes: np.ndarray, bits: int) -> np.ndarray:

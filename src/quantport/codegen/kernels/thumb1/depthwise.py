@@ -15,8 +15,8 @@ Each channel has a record, a word to a cell. From its low byte, a word is taps 0
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -25,14 +25,11 @@ from quantport import ir
 from quantport.codegen.asm.routine import Pointer
 from quantport.codegen.asm.thumb1 import HIGH, Thumb1Routine
 from quantport.codegen.cost import Cost, compiled_c
-from quantport.codegen.epilogue import Epilogue, folded_bias
-from quantport.codegen.kernel import Candidate, Terms
+from quantport.codegen.epilogue import folded_bias
+from quantport.codegen.kernel import Candidate, Offers, Part, Problem
 from quantport.codegen.kernels.thumb1.requantize import OUTPUT, TABLE, Thumb1Requantizer, words
 from quantport.codegen.loops import WORD
 from quantport.codegen.memory import Overlap
-from quantport.codegen.rows import Rows
-from quantport.codegen.syntax import render
-from quantport.codegen.unit import Unit
 from quantport.codegen.weights import ChannelRecords
 from quantport.codegen.windows import Geometry
 
@@ -41,39 +38,33 @@ _ROOMY = 1024  # bytes of line buffer, past which more rows are not worth their 
 _UNROLLED_TAPS = 9
 
 
-def depthwise(op: ir.Conv, node: ir.Node, terms: Terms) -> Iterator[Candidate]:
-    g, epilogue = Geometry.of(node), Epilogue.of_conv(op, node)
-    if not 1 < op.groups == g.channels or epilogue.accumulator != ir.INT32:
+def depthwise(op: ir.Conv, problem: Problem) -> Offers:
+    g, epilogue = problem.geometry, problem.epilogue
+    if not 1 < op.groups == g.channels or epilogue.wide:
         return
-    y, x, requantizer = g.y, g.x, Thumb1Requantizer.of(op, node)
+    y, x, requantizer = g.y, g.x, Thumb1Requantizer.of(op, g.input.dtype)
     taps = np.pad(op.weight[..., 0], ((0, 0), (0, 0), (0, -x.kernel % WORD)))
     taps = taps.reshape(len(taps), -1, WORD)[..., np.argsort(_BYTES)]
     least = ir.limits(g.input.dtype)[0]
     biases = folded_bias(op) + least * op.weight.sum(axis=(1, 2, 3), dtype=np.int64)
     parameters = requantizer.parameters(biases) if requantizer else words(biases)
-    records = ChannelRecords(
-        np.ascontiguousarray(taps).view("<u4")[..., 0], parameters, terms.shared
-    )
+    weights = np.ascontiguousarray(taps).view("<u4")[..., 0]
+    records = ChannelRecords(weights, parameters, problem.shared)
     constants = records.constants | ({} if requantizer else epilogue.constants)
 
-    def emit(kernel: Thumb1Depthwise, unit: Unit, rows: Rows) -> str:
-        part = g.crop(rows)
-        height, tile = min(kernel.height, part.y.outputs), min(kernel.tile, part.x.outputs)
-        kernel = replace(kernel, g=part, height=height, tile=tile)
-        values = {"least": least, "epilogue": epilogue, "records": records, "kernel": kernel}
-        routine = kernel.write().define(unit, "tiles")
-        return render("thumb1/depthwise.c.j2", op=op, g=part, routine=routine, **values)
+    def write(tile: int, part: Part) -> str:
+        g = part.geometry
+        kernel = Thumb1Depthwise(g, requantizer, min(height, g.y.outputs), min(tile, g.x.outputs))
+        values = {"least": least, "records": records, "kernel": kernel, "unit": part.unit}
+        return part.render("thumb1/depthwise.c.j2", **values)
 
     most = max((_ROOMY // (WORD * x.extent(x.outputs)) - y.span) // y.stride + 1, 1)
     height = -(-y.outputs // -(-y.outputs // most))  # the least that needs no more passes
     overlaps = [Overlap()] * _works_in_place(g, height)
     for tile in range(1, min(len(HIGH), x.outputs) + 1):
-        kernel = Thumb1Depthwise(g, requantizer, height, tile)
-        scratch = WORD * (kernel.scratch_words + records.words * terms.shared)
-        write = partial(emit, kernel)
-        yield Candidate(
-            "thumb1.depthwise", "depthwise", kernel.cost, write, constants, scratch, overlaps
-        )
+        kernel, code = Thumb1Depthwise(g, requantizer, height, tile), partial(write, tile)
+        needs = constants, WORD * (kernel.scratch_words + records.words * problem.shared), overlaps
+        yield Candidate(problem, "thumb1.depthwise", "depthwise", kernel.cost, code, *needs)
 
 
 def _works_in_place(g: Geometry, height: int) -> bool:
@@ -119,9 +110,8 @@ class Thumb1Depthwise:
     def cost(self) -> Cost:
         g = self.g
         tiles = g.batch * g.y.outputs * g.output_channels * -(-g.x.outputs // self.tile)
-        in_c = compiled_c(
-            operations=g.input.nbytes, outputs=3 * g.output.size * (not self.requantizer)
-        )
+        outputs = 0 if self.requantizer else g.output.size
+        in_c = compiled_c(operations=g.input.nbytes, outputs=3 * outputs)
         return self.write().cost(tiles / (self.height * self.width // self.tile)) + in_c
 
     def write(self) -> Thumb1Routine:

@@ -33,9 +33,9 @@ class Thumb1Requantizer:
     pieces: int  # below the top one
 
     @classmethod
-    def of(cls, op: ir.Conv, node: ir.Node) -> "Thumb1Requantizer | None":
+    def of(cls, op: ir.Conv, dtype: np.dtype) -> "Thumb1Requantizer | None":
         rescale, bound = op.rescale, op.bound(ir.INT8)
-        if not rescale or (node.inputs[0].dtype, rescale.dtype) != (ir.INT8, ir.INT8):
+        if not rescale or (dtype, rescale.dtype) != (ir.INT8, ir.INT8):
             return None
         starts, ends = (_first_sums(rescale, y, bound) for y in (rescale.low, rescale.high))
         if rescale.zero_point == rescale.low:
