@@ -13,7 +13,9 @@ import numpy as np
 from quantport import ir
 from quantport.errors import QuantportError
 from quantport.formats.samples import SampleReader, Slot
-from quantport.report import Report, Verification, check_fit, summarize
+from quantport.report.budget import check_fit
+from quantport.report.summary import Report, summarize
+from quantport.report.verification import Verification
 from quantport.targets import Target, find_target
 from quantport.targets.extras import require_extra
 from quantport.targets.integer import IntegerBuild
@@ -123,8 +125,7 @@ class Artifact:
         try:
             return self.report()
         except QuantportError:  # there is no compiler or emulator
-            known = summarize(self._build, measure=False)
-            return replace(known, verification=self._verification)
+            return replace(summarize(self._build, measure=False), verification=self._verification)
 
 
 class Source(Protocol):

@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 
 from quantport import QuantportError
-from quantport.engines import HostEngine, emulator, start_core, toolchain
+from quantport.engines import HostEngine, start_core, toolchain
 from quantport.targets.cores import CORES
 from support.c_modules import c_module
 from support.strict import run_sanitized, strict_core
@@ -122,7 +122,7 @@ def test_a_fault_is_an_error(core, code):
 @pytest.mark.parametrize("core", ["cortex-m4", "cortex-m55"])
 def test_an_endless_loop_is_an_error(core, monkeypatch):
     engine = start_core(c_module("for (;;) {}"), CORES[core])
-    monkeypatch.setattr(emulator, "TIME_LIMIT", 0.3)
+    monkeypatch.setattr("quantport.engines.engine.TIME_LIMIT", 0.3)
     with pytest.raises(QuantportError, match="did not finish"):
         engine.run([bytes(16)])
 

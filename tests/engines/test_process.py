@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from quantport.engines.process import Child, ChildFailure, Worker, deadline, run, shared_worker
+from quantport import QuantportError
+from quantport.engines import engine
+from quantport.engines.process import Child, ChildFailure, Worker, run, shared_worker
 
 SCRIPT = """
 import os, signal, sys
@@ -109,9 +111,10 @@ def test_a_forked_python_neither_uses_nor_stops_its_parents_child():
     assert run([sys.executable, "-c", code], ".", env).stdout == b"b'still here'\n"
 
 
-def test_a_silent_child_is_stopped_at_the_deadline():
+def test_a_silent_child_is_stopped_at_the_time_limit(monkeypatch):
+    monkeypatch.setattr(engine, "TIME_LIMIT", 0.01)
     child = Child(["cat"])
-    with pytest.raises(TimeoutError), deadline(0.01, child.process.kill, TimeoutError()):
+    with pytest.raises(QuantportError, match="finish"), engine.time_limit("f", child.process.kill):
         child.receive(1)
     assert not child.is_usable
 

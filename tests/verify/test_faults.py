@@ -173,10 +173,10 @@ def test_rounding_that_accumulates_is_no_fault():
 
 @pytest.mark.parametrize("layer", ["stem", "last"])
 def test_a_fault_in_tosa(layer, monkeypatch):
-    from quantport.targets.tosa import target
+    from quantport.targets import tosa
 
-    translate = target.translate
-    monkeypatch.setattr(target, "translate", lambda g: translate(with_fault(g, layer, one_weight)))
+    translate = tosa.translate
+    monkeypatch.setattr(tosa, "translate", lambda g: translate(with_fault(g, layer, one_weight)))
     assert compiled(classifier(), "tosa").verify(IMAGES).departure.layer == layer
 
 

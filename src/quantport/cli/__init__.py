@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from importlib.metadata import version
 
-from quantport.cli import compile, doctor, ops, targets, verify
+from quantport.cli import building, listing
 from quantport.errors import QuantportError
 
-# Each has a docstring for --help, `run(arguments) -> exit status`, and any `add_arguments`.
+# Each subcommand's function, whose docstring is its help, and the function that adds its arguments.
 _SUBCOMMANDS = {
-    "compile": compile,
-    "verify": verify,
-    "targets": targets,
-    "ops": ops,
-    "doctor": doctor,
+    "compile": (building.compile_model, building.add_compile_arguments),
+    "verify": (building.verify_model, building.add_verify_arguments),
+    "targets": (listing.list_targets, None),
+    "ops": (listing.list_operators, None),
+    "doctor": (listing.doctor, None),
 }
 
 
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         with nullcontext() if arguments.debug else quiet_libraries():
-            return _SUBCOMMANDS[arguments.command].run(arguments)
+            return arguments.run(arguments) or 0
     except KeyboardInterrupt:
         return 130
     except Exception as error:
@@ -53,10 +53,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, module in _SUBCOMMANDS.items():
-        subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
-        if hasattr(module, "add_arguments"):
-            module.add_arguments(subparser)
+    for name, (run, add_arguments) in _SUBCOMMANDS.items():
+        subparser = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__)
+        subparser.set_defaults(run=run)
+        if add_arguments:
+            add_arguments(subparser)
         subparser.add_argument(
             "--debug", action="store_true", help="show tracebacks and the libraries' warnings"
         )

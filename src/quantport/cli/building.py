@@ -1,21 +1,84 @@
-"""From a model file to an artifact: the arguments and steps that subcommands share."""
+"""The subcommands that build a model file: `compile` and `verify`."""
 
 import re
 import unicodedata
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
 import quantport as qp
-from quantport.cli.terminal import note, working
 from quantport.errors import QuantportError
 from quantport.targets import TARGETS, find_target
+from quantport.targets.libraries import LAYOUTS, require_library
 
+_MISMATCH = 3  # the exit status; 1 and 2 are errors
 _TARGET_OPTIONS = dict.fromkeys(option for target in TARGETS.values() for option in target.options)
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_compile_arguments(parser: ArgumentParser) -> None:
+    _add_build_arguments(parser)
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="DIR", help="the folder to write to"
+    )
+    parser.add_argument("--library", choices=LAYOUTS, help="lay the C files out for a build system")
+
+
+def compile_model(arguments: Namespace) -> None:
+    """Compile a .pt2 model for a target, quantizing it first if it is float."""
+    if arguments.library:
+        require_library(arguments.library, arguments.target)
+    artifact = _build(arguments)
+    with working(f"Saving to {arguments.output}"):
+        artifact.save(arguments.output, library=arguments.library)
+    try:
+        with working("Measuring size and speed"):
+            report = artifact.report()
+        print(report)
+    except QuantportError as error:
+        note(f"The files are saved, but size and speed could not be measured: {error}")
+
+
+def add_verify_arguments(parser: ArgumentParser) -> None:
+    _add_build_arguments(parser)
+    add = parser.add_argument
+    add(
+        "-s",
+        "--samples",
+        type=Path,
+        metavar="DATA",
+        help="inputs to compare on, with labels or without (default: the calibration data)",
+    )
+    add("--labels", type=Path, metavar="DATA", help="each sample's class, to measure accuracy")
+    add(
+        "--float-model", type=Path, metavar="FLOAT.pt2", help="what a quantized model was made from"
+    )
+    add("-o", "--output", type=Path, metavar="DIR", help="also save the build and its reports")
+
+
+def verify_model(arguments: Namespace) -> int:
+    """Compare the float model, the quantized one and a target, layer by layer."""
+    samples = arguments.samples or arguments.calibration
+    if samples is None:
+        raise QuantportError("there is nothing to compare on; give inputs with --samples DATA")
+    artifact = _build(arguments, samples)
+    with working(f"Verifying on {samples}"):
+        result = artifact.verify(
+            samples, float_model=arguments.float_model, labels=arguments.labels
+        )
+    print(result)
+    if arguments.output:
+        with working(f"Saving to {arguments.output}"):
+            artifact.save(arguments.output)
+    return 0 if result.ok else _MISMATCH
+
+
+def _add_build_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL.pt2", help="a model saved by torch.export.save")
     add("-t", "--target", required=True, help="one of those that `quantport targets` lists")
@@ -48,7 +111,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def build(arguments: Namespace, samples: Path | None = None) -> "qp.Artifact":
+def _build(arguments: Namespace, samples: Path | None = None) -> "qp.Artifact":
     """A float model is calibrated on `samples` if there is no other data."""
     # Bad arguments are refused first, since PyTorch takes seconds to load.
     target = find_target(arguments.target)
@@ -62,7 +125,7 @@ def build(arguments: Namespace, samples: Path | None = None) -> "qp.Artifact":
     with working(f"Loading {arguments.model}"):
         from quantport.pytorch import capture
         from quantport.pytorch.origins import remember_origin
-        from quantport.pytorch.programs import examples_of, with_tensor_inputs
+        from quantport.pytorch.source import examples_of, with_tensor_inputs
 
         program = capture.load(arguments.model)
         examples = examples_of(program)
@@ -108,23 +171,18 @@ def c_name(stem: str) -> str:
 
 
 def _quantized(program: Any, examples: Any, data: Path | None, arguments: Namespace) -> Any:
-    options = _quantizing_options(arguments)
-    if data is None and arguments.scheme == "8da4w" and not arguments.override:
-        with working("Quantizing the weights"):  # it has no ranges to calibrate
-            return qp.quantize(program, [examples], **options)
-    if data is None:
+    if data is None and (arguments.scheme != "8da4w" or arguments.override):  # 8da4w needs no data
         raise QuantportError(
             f"{arguments.model} is a float model; give typical inputs with --calibration DATA, "
             "so that it can be quantized"
         )
-    with working(f"Calibrating on {data}"):
-        return qp.quantize(program, data, **options)
+    with working(f"Calibrating on {data}" if data else "Quantizing the weights"):
+        return qp.quantize(program, data or [examples], **_quantizing_options(arguments))
 
 
 def _quantizing_options(arguments: Namespace) -> dict[str, Any]:
-    overrides = arguments.override and dict(arguments.override)
     options = {name: getattr(arguments, name) for name in ("scheme", "ranges", "group_size")}
-    options["overrides"] = overrides
+    options["overrides"] = arguments.override and dict(arguments.override)
     return {name: value for name, value in options.items() if value is not None}
 
 
@@ -133,3 +191,22 @@ def _override(text: str) -> tuple[str, str]:
     if not equals:
         raise ArgumentTypeError(f"expected MODULE=SCHEME, such as head=a16w8, not {text!r}")
     return module, scheme
+
+
+def note(text: str) -> None:
+    """Progress and remarks go to standard error, and only results to standard output."""
+    Console(stderr=True).out(text, highlight=False)
+
+
+@contextmanager
+def working(text: str) -> Iterator[None]:
+    """A spinner and a clock on a terminal; one plain line in a log."""
+    console = Console(stderr=True)
+    if not console.is_interactive:
+        note(text)
+        yield
+        return
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True) as progress:
+        progress.add_task(text, total=None)
+        yield

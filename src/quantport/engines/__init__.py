@@ -1,8 +1,153 @@
-"""Compilers and emulators that run generated C. They know nothing of the IR or of PyTorch."""
+"""Builds generated C and runs it, on this machine or on an emulated Cortex-M.
 
-# ruff: noqa: F401 (every import is an export)
+The engines know nothing of the IR or of PyTorch.
+"""
 
-from quantport.engines.core import Core
-from quantport.engines.core_engine import CoreEngine, Measurement, start_core
-from quantport.engines.engine import CModule, Engine
-from quantport.engines.host import HostEngine
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from quantport.engines import toolchain
+from quantport.engines.engine import (
+    ARENA_ALIGNMENT,
+    CModule,
+    Emulator,
+    Engine,
+    generated_code_error,
+)
+from quantport.engines.firmware import STACK, Firmware, link
+from quantport.engines.qemu import QEMU, Qemu, find_qemu
+from quantport.engines.toolchain import Core
+from quantport.errors import QuantportError
+
+_PAINT = bytes.fromhex("9be1a7c5")
+
+
+class HostEngine(Engine):
+    """Loads a module as a shared library. By default `cc` builds it, or zig if there is none."""
+
+    def __init__(
+        self, module: CModule, compiler: str | None = None, optimization: str = "-O2"
+    ) -> None:
+        command = [*toolchain.host_compiler(compiler), "-std=c99", *optimization.split()]
+        with toolchain.build_folder() as folder:
+            path = folder / "model.so"
+            toolchain.call([*command, "-shared", "-fPIC", module.write(folder), "-o", path], folder)
+            library = ctypes.CDLL(str(path))
+        super().__init__(module, _Host(module, library))
+
+
+class _Host:
+    def __init__(self, module: CModule, library: ctypes.CDLL) -> None:
+        self._memory = ctypes.create_string_buffer(module.arena_size + ARENA_ALIGNMENT)
+        start = ctypes.addressof(self._memory)
+        self.arena = start + -start % ARENA_ALIGNMENT
+        signature = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_void_p)
+        try:
+            self._functions = {name: signature((name, library)) for name in module.functions}
+        except AttributeError as error:
+            raise generated_code_error(f"A function is missing: {error}") from None
+
+    def read(self, address: int, size: int) -> bytes:
+        return ctypes.string_at(address, size)
+
+    def write(self, address: int, data: bytes) -> None:
+        ctypes.memmove(address, data, len(data))
+
+    def call(self, function: str) -> int:
+        return self._functions[function](self.arena)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One inference. Sizes are in bytes."""
+
+    instructions: int
+    cycles: int | None  # None on a core without a timing model
+    flash: int  # code and constants, with the library routines that they pull in
+    stack: int  # down to the deepest word written
+    step_costs: tuple[int, ...]  # they sum to the cycles or, without those, to the instructions
+    method: str  # what kind of figure the speed is, and which compiler was used
+
+
+class CoreEngine(Engine):
+    """Runs and measures a module on an emulator."""
+
+    machine: Emulator
+
+    def __init__(
+        self, module: CModule, machine: Emulator, core: Core, firmware: Firmware, built_with: str
+    ) -> None:
+        super().__init__(module, machine)
+        self.core, self.firmware, self.built_with = core, firmware, built_with
+
+    def measure(self, inputs: Sequence[bytes]) -> Measurement:
+        """Measures the next inference, and leaves the model's state as it was."""
+        machine = self.machine
+        state = machine.read(machine.arena, self.module.arena_size)
+        self._load(inputs)
+        stack = self._stack_used()
+        machine.write(machine.arena, state)
+        self._load(inputs)
+        entry, *steps = machine.profile(self.module.run_function)
+        machine.write(machine.arena, state)
+
+        step_costs = [step.cycles for step in steps]
+        if step_costs:
+            step_costs[0] += entry.cycles
+        instructions, cycles = map(sum, zip(entry, *steps, strict=True))
+        return Measurement(
+            instructions=instructions,
+            cycles=cycles if self.core.timing else None,
+            flash=self.firmware.flash,
+            stack=stack,
+            step_costs=tuple(step_costs),
+            method=f"{self.core.method} Built with {self.built_with}.",
+        )
+
+    def _stack_used(self) -> int:
+        word = len(_PAINT)
+        self.machine.write(STACK.start, _PAINT * (len(STACK) // word))
+        self.machine.call(self.module.run_function)
+        stack = self.machine.read(STACK.start, len(STACK))
+        written = (at for at in range(0, len(stack), word) if stack[at : at + word] != _PAINT)
+        return len(stack) - next(written, len(stack))
+
+
+def start_core(
+    module: CModule, core: Core, compiler: str | None = None, optimization: str = "-O2"
+) -> CoreEngine:
+    """`compiler` is "gcc", "clang" or "zig"; by default arm-none-eabi-gcc if it is there, else zig.
+
+    `optimization` holds one or more of its flags.
+    """
+    from quantport.engines.unicorn import Unicorn  # its libraries are slow to load
+
+    compiler = compiler or toolchain.default_cross_compiler()
+    firmware = link(module, core, compiler, optimization)
+    is_qemu = core.emulator == "qemu"
+    machine = Qemu(core, firmware) if is_qemu else Unicorn(core, firmware, module.arena_size)
+    return CoreEngine(module, machine, core, firmware, f"{compiler} {optimization}")
+
+
+def tools_for(core: Core | None) -> list[str]:
+    """The compiler and any emulator for a core, or for the host. Raises if one does not work."""
+    if core:
+        command = toolchain.cross_compiler(toolchain.default_cross_compiler(), core)
+    else:
+        command = toolchain.host_compiler(None)
+    compiler = "zig" if "ziglang" in command else Path(command[0]).name
+    with toolchain.build_folder() as folder:
+        (folder / "trial.c").write_text("#include <stdint.h>\nint32_t trial;\n")
+        toolchain.call([*command, "-ffreestanding", "-c", "trial.c"], folder)
+        if not core:
+            return [compiler]
+        if core.emulator == "unicorn":
+            if not find_spec("unicorn"):
+                raise QuantportError("Unicorn is missing. Get it with `pip install unicorn`.")
+            return [compiler, "Unicorn"]
+        if core.model not in toolchain.call([find_qemu(), "-M", "help"], folder):
+            raise QuantportError(f"{QEMU} has no {core.model} board. Install version 7.2 or later.")
+        return [compiler, "QEMU"]

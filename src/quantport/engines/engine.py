@@ -1,14 +1,17 @@
 """Drives the generated C interface, on whichever machine has loaded it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
-from typing import Protocol
+from threading import Event, Timer
+from typing import NamedTuple, Protocol
 
 from quantport.errors import QuantportError
 
 ARENA_ALIGNMENT = 16
+TIME_LIMIT = 600.0  # seconds for one call on an emulator
 
 
 @dataclass(frozen=True)
@@ -21,10 +24,6 @@ class CModule:
     arena_size: int
     input_sizes: tuple[int, ...]
     output_sizes: tuple[int, ...]
-
-    @property
-    def init_function(self) -> str:
-        return f"{self.name}_init"
 
     @property
     def run_function(self) -> str:
@@ -41,7 +40,7 @@ class CModule:
     @property
     def functions(self) -> list[str]:
         accessors = self.input_functions + self.output_functions
-        return [self.init_function, self.run_function, *accessors]
+        return [f"{self.name}_init", self.run_function, *accessors]
 
     def write(self, folder: Path) -> Path:
         """Writes both files and returns the source's path."""
@@ -64,18 +63,27 @@ class Machine(Protocol):
         """Passes the arena to a function, and returns its result as an address."""
 
 
+class RunCost(NamedTuple):
+    instructions: int
+    cycles: int  # the instructions again, on a core without a timing model
+
+
+class Emulator(Machine, Protocol):
+    def profile(self, function: str) -> list[RunCost]:
+        """Calls the run function. Returns the cost before its first step, then of each step."""
+
+
 class Engine:
     """Runs a module. The arena, and so the model's state, persists between calls."""
 
     def __init__(self, module: CModule, machine: Machine) -> None:
-        self.module = module
-        self.machine = machine
+        self.module, self.machine = module, machine
         self.reset()
 
     def reset(self) -> None:
         # Real RAM does not start as zeros, and the code must not depend on them.
         self.machine.write(self.machine.arena, Random(0).randbytes(self.module.arena_size))
-        self.machine.call(self.module.init_function)
+        self.machine.call(f"{self.module.name}_init")
 
     def run(self, inputs: Sequence[bytes]) -> list[bytes]:
         self._load(inputs)
@@ -105,3 +113,25 @@ def generated_code_error(what: str) -> QuantportError:
         f"{what}. This is a fault in the generated C or its compiler: please report it with the "
         "model. The `reference` target computes the same numbers without either."
     )
+
+
+@contextmanager
+def time_limit(function: str, stop: Callable[[], None]) -> Iterator[None]:
+    """If the body takes too long, calls `stop` to end it, and raises an error."""
+    expired = Event()
+
+    def expire() -> None:
+        expired.set()
+        stop()
+
+    timer = Timer(TIME_LIMIT, expire)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        if expired.is_set():
+            raise QuantportError(
+                f"{function} did not finish within {TIME_LIMIT:g} s on the emulator. "
+                "The target `c` runs a model this large at the host's speed."
+            )

@@ -10,8 +10,8 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 
 from quantport.engines import toolchain
-from quantport.engines.core import Core
 from quantport.engines.engine import CModule, generated_code_error
+from quantport.engines.toolchain import Core
 from quantport.errors import QuantportError
 
 # Far more of each than a microcontroller has, so that a model that is too large can be measured.
@@ -42,6 +42,13 @@ def link(module: CModule, core: Core, compiler: str, optimization: str) -> Firmw
             f"{module.name} needs {module.arena_size:,} bytes of RAM and the emulated {core.name} "
             f"has {len(RAM):,}. Use a smaller input, or the target `c`."
         )
+    script = Template((_HERE / "firmware.ld").read_text(encoding="utf-8")).substitute(
+        run_function=module.run_function,
+        functions=" ".join(module.functions),
+        flash=FLASH.start,
+        flash_size=len(FLASH),
+        stack_top=STACK.stop,
+    )
     command = [*toolchain.cross_compiler(compiler, core), *_FLAGS, "-c"]
     with toolchain.build_folder() as folder:
         objects = ["model.o"]
@@ -50,21 +57,11 @@ def link(module: CModule, core: Core, compiler: str, optimization: str) -> Firmw
         if core.emulator == "qemu":
             objects.append("monitor.o")
             toolchain.call([*command, "-O1", _HERE / "monitor.c", "-o", "monitor.o"], folder)
-        (folder / "firmware.ld").write_text(_linker_script(module), encoding="utf-8")
+        (folder / "firmware.ld").write_text(script, encoding="utf-8")
         linker, libraries = toolchain.cross_linker(compiler, core, folder)
         options = ["-O2", "-Wl,-T,firmware.ld,--gc-sections,-z,noexecstack", "-o", "firmware.elf"]
         toolchain.call([*linker, *options, *objects, *libraries], folder)
         return _read(module, (folder / "firmware.elf").read_bytes())
-
-
-def _linker_script(module: CModule) -> str:
-    return Template((_HERE / "firmware.ld").read_text(encoding="utf-8")).substitute(
-        run_function=module.run_function,
-        functions=" ".join(module.functions),
-        flash=FLASH.start,
-        flash_size=len(FLASH),
-        stack_top=STACK.stop,
-    )
 
 
 def _read(module: CModule, image: bytes) -> Firmware:

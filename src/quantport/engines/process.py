@@ -12,11 +12,11 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT, CompletedProcess, Popen
-from threading import Event, Lock, Timer
+from threading import Lock
 from typing import Any
 
 Command = Sequence[str | Path]
@@ -36,25 +36,6 @@ def run(
     """Runs a program to its end. If `merged`, what it prints as errors joins its output."""
     errors = STDOUT if merged else PIPE
     return subprocess.run(command, cwd=folder, env=env, stdin=DEVNULL, stdout=PIPE, stderr=errors)
-
-
-@contextmanager
-def deadline(seconds: float, stop: Callable[[], None], error: Exception) -> Iterator[None]:
-    """If the body takes too long, calls `stop` to end it, and raises `error`."""
-    expired = Event()
-
-    def expire() -> None:
-        expired.set()
-        stop()
-
-    timer = Timer(seconds, expire)
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
-        if expired.is_set():
-            raise error
 
 
 class Child:

@@ -8,11 +8,10 @@ import struct
 from itertools import pairwise
 
 from quantport.engines import toolchain
-from quantport.engines.core import Core
-from quantport.engines.emulator import RunCost, time_limit
-from quantport.engines.engine import generated_code_error
+from quantport.engines.engine import RunCost, generated_code_error, time_limit
 from quantport.engines.firmware import FLASH, RAM, Firmware
 from quantport.engines.process import Child, ChildFailure
+from quantport.engines.toolchain import Core
 from quantport.errors import QuantportError
 
 QEMU = "qemu-system-arm"
@@ -51,8 +50,7 @@ class Qemu:
     arena = RAM.start
 
     def __init__(self, core: Core, firmware: Firmware) -> None:
-        self.core = core
-        self.firmware = firmware
+        self.core, self.firmware = core, firmware
         program = find_qemu()
         with toolchain.build_folder() as folder:
             (folder / "firmware.elf").write_bytes(firmware.elf)

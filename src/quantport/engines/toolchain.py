@@ -6,20 +6,36 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Literal
 
 from platformdirs import user_cache_path
 
 from quantport.engines import process
-from quantport.engines.core import Core
 from quantport.errors import QuantportError, temporary_folder_error
 
 COMPILERS = ("gcc", "clang", "zig")
 ARM_GCC = "arm-none-eabi-gcc"
 _DEBIAN_PACKAGES = {ARM_GCC: "gcc-arm-none-eabi"}
 _MESSAGE_LIMIT = 4000  # characters of a compiler's output
+
+
+@dataclass(frozen=True)
+class Core:
+    """How to build for a processor and run the result. The table is in targets/cores.py."""
+
+    name: str
+    instruction_set: str  # which kernels it gets
+    summary: str
+    flags: tuple[str, ...]  # for GCC and Clang
+    zig_flags: tuple[str, ...]
+    emulator: Literal["unicorn", "qemu"]
+    model: str  # Unicorn's processor or QEMU's board
+    timing: str | None  # a key of `timing.MODELS`. Without one, only instructions are counted.
+    method: str  # what a speed figure for this core is, in a sentence
 
 
 def require(program: str, otherwise: str) -> str:

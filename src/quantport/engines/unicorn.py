@@ -9,10 +9,9 @@ from unicorn import arm_const
 from unicorn.unicorn_py3 import Uc  # `unicorn.Uc` is this too, but has the types of Python 2
 
 from quantport.engines import timing
-from quantport.engines.core import Core
-from quantport.engines.emulator import RunCost, time_limit
-from quantport.engines.engine import generated_code_error
+from quantport.engines.engine import RunCost, generated_code_error, time_limit
 from quantport.engines.firmware import FLASH, RAM, STACK, Firmware
+from quantport.engines.toolchain import Core
 
 Block = tuple[int, int]  # the address and size of instructions with no branch among them
 Edges = dict[tuple[Block | None, Block], int]  # how often each block followed another
@@ -29,8 +28,7 @@ class Unicorn:
     arena = RAM.start
 
     def __init__(self, core: Core, firmware: Firmware, arena_size: int) -> None:
-        self.core = core
-        self.firmware = firmware
+        self.core, self.firmware = core, firmware
         model = getattr(arm_const, f"UC_CPU_ARM_{core.model}")
         self.cpu = Uc(unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB, model)
         flash_end = max(address + len(data) for address, data in firmware.sections.items())

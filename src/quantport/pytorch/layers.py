@@ -11,6 +11,7 @@ from torch.export.graph_signature import OutputKind
 
 from quantport.pytorch import operators
 from quantport.pytorch.nodes import (
+    argument,
     arguments,
     first_operand,
     layer_name,
@@ -32,8 +33,9 @@ class Rounding(NamedTuple):
     high: int
 
     @classmethod
-    def of(cls, node: fx.Node, values: Mapping[fx.Node, Any]) -> "Rounding":
-        x, scale, zero_point, *rest = fx.map_arg(arguments(node), values.__getitem__)
+    def of(cls, node: fx.Node, values: Mapping[fx.Node, Tensor]) -> "Rounding":
+        # A scale that is chosen at run time has a gradient, which would only cancel out.
+        x, scale, zero_point, *rest = fx.map_arg(arguments(node), lambda n: values[n].detach())
         zero_point = 0 if zero_point is None else zero_point
         if operator_name(node).endswith("per_channel"):
             shape = [-1] + [1] * (x.ndim - 1 - rest.pop(0) % x.ndim)
@@ -192,6 +194,4 @@ def _weight_bits(call: fx.Node, varying: Mapping[fx.Node, int]) -> int | None:
 
 
 def _bits(node: fx.Node) -> int:
-    first = 4 if operator_name(node).endswith("per_channel") else 3
-    low, high = arguments(node)[first : first + 2]
-    return (high - low).bit_length()
+    return (argument(node, "quant_max") - argument(node, "quant_min")).bit_length()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,6 +34,10 @@ class _TensorReader(SampleReader):
 
     def leaves(self, values: Sequence[Any]) -> list[Any]:
         return pytree.tree_leaves(list(values))
+
+
+def torch_dtype(dtype: np.dtype) -> torch.dtype:
+    return getattr(torch, dtype.name)
 
 
 TENSORS = _TensorReader()

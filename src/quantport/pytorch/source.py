@@ -5,17 +5,21 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from quantport import ir
 from quantport.errors import QuantportError
 from quantport.pytorch.capture import capture, is_quantized, load
 from quantport.pytorch.compat import pytree
 from quantport.pytorch.conversion import decoded, encoded
-from quantport.pytorch.judge import TorchJudge
+from quantport.pytorch.judge.checks import TorchJudge
 from quantport.pytorch.origins import Snapshot, origin_of
 from quantport.pytorch.outline import layer_table
+from quantport.pytorch.quantization.exported import slots_of
+from quantport.pytorch.samples import Slot
 from quantport.pytorch.walk import Lowered, lower
 from quantport.targets import Target
 from quantport.targets.integer import IntegerBuild
@@ -62,3 +66,27 @@ class TorchSource:
                 "the float model is quantized. Give the model that it was made from."
             )
         return Snapshot.of(model)
+
+
+def with_tensor_inputs(module: fx.GraphModule) -> fx.GraphModule:
+    """Takes keyword and nested inputs in order, and drops the constants that export built in."""
+    graph = module.graph
+    graph.set_codegen(fx.CodeGen())
+    for node in graph.find_nodes(op="placeholder"):
+        if not isinstance(node.meta.get("val"), Tensor) and not node.users:
+            graph.erase_node(node)
+    return fx.GraphModule(module, graph)
+
+
+def examples_of(program: ExportedProgram) -> tuple[Tensor, ...]:
+    """A free batch size becomes 1; any other free size stays as it was at export."""
+    traced = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    return tuple(_example(traced[slot.name], slot) for slot in slots_of(program))
+
+
+def _example(traced: Tensor, slot: Slot) -> Tensor:
+    shape = list(map(optimization_hint, traced.shape))
+    if shape and slot.shape[slot.batch_axis] is None:
+        shape[slot.batch_axis] = 1
+    order = sorted(range(len(shape)), key=lambda axis: -optimization_hint(traced.stride()[axis]))
+    return torch.empty_permuted(shape, order, dtype=traced.dtype).zero_()

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,8 +90,7 @@ class Report:
         return json.dumps(facts, indent=2) + "\n"
 
     def to_html(self) -> str:
-        keys = [column.key for column in self.columns()]
-        return page.render(self, page.rows(self.graph, self.layers, keys, self.verification))
+        return page.render(self)
 
     def totals(self) -> list[tuple[Figure, str]]:
         values = ((figure, getattr(self, figure.key)) for figure in _TOTALS)
@@ -107,23 +106,16 @@ class Report:
 def summarize(build: Build, measure: bool = True) -> Report:
     """Without `measure`, the report holds only what is known with no compiler or emulator."""
     costs = build.costs(measure)
+    figures = vars(replace(costs, layers=tuple(costs.layers), buffers=tuple(costs.buffers)))
     return Report(
         name=build.request.name,
         target=build.request.target,
-        method=costs.method,
-        flash=costs.flash,
-        ram=costs.ram,
-        ram_lower_bound=costs.ram_lower_bound,
-        stack=costs.stack,
-        cycles=costs.cycles,
-        instructions=costs.instructions,
+        **figures,
         macs=sum(layer.macs for layer in costs.layers) if costs.layers else None,
         inputs=tuple(build.inputs),
         outputs=tuple(build.outputs),
-        layers=tuple(costs.layers),
         float_layers=tuple(build.float_layers),
         graph=outline(build.layer_table, [step.layer for step in costs.layers]),
-        buffers=tuple(costs.buffers),
     )
 
 

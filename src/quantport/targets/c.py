@@ -71,7 +71,7 @@ class CBuild(IntegerBuild):
         ]
         return replace(
             known,
-            method=f"{measured.method} Built with {measured.compiler}.",
+            method=measured.method,
             layers=spent,
             flash=measured.flash,
             stack=measured.stack,

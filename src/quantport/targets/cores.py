@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from quantport.engines.core import Core
+from quantport.engines.toolchain import Core
 
 _ESTIMATE = (
     "Cycles are an estimate from a timing model of the {} with no memory wait states, "

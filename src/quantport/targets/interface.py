@@ -21,7 +21,7 @@ class _TorchDtype:
         dtype = vars(spec)["dtype"]
         if isinstance(dtype, np.dtype):
             with suppress(ImportError):  # with no PyTorch, NumPy's is all there is
-                from quantport.pytorch.dtypes import torch_dtype
+                from quantport.pytorch.samples import torch_dtype
 
                 return torch_dtype(dtype)
         return dtype
@@ -30,7 +30,7 @@ class _TorchDtype:
         vars(spec)["dtype"] = dtype
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, repr=False)
 class TensorSpec:
     """An input or output as the device sees it; `real = (stored - zero_point) * scale`."""
 
@@ -51,14 +51,6 @@ class TensorSpec:
                 f"input {self.name!r} has shape {tuple(shape)}, but the model was compiled for "
                 f"{self.shape}. Pass that shape, or compile with another example."
             )
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, TensorSpec):
-            return NotImplemented
-        return self.describe() == other.describe()
-
-    def __hash__(self) -> int:
-        return hash((self.name, self.shape))
 
     def __repr__(self) -> str:
         return (

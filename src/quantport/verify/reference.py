@@ -1,14 +1,19 @@
-"""The judge of a model that has no other: the IR's NumPy semantics, before any pass."""
+"""Holds a target to the IR's NumPy semantics, bit for bit, and finds the layer that departs."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from quantport import ir
+from quantport.accuracy.tally import Calls
+from quantport.errors import QuantportError
 from quantport.formats.samples import Inputs, SampleReader, Slot
-from quantport.targets.integer import IntegerBuild, run_in_logical_order
-from quantport.verify.comparison import Findings, Judge
-from quantport.verify.locate import first_departure
+from quantport.ir.interpreter import Values
+from quantport.report.verification import Departure
+from quantport.targets.integer import IntegerBuild, in_port_order, run_in_logical_order
+from quantport.verify import Findings, Judge
 
 _NOTE = (
     "The judge is the model's integer IR, run by NumPy, which the target must equal bit for bit. "
@@ -17,6 +22,8 @@ _NOTE = (
 
 
 class ReferenceJudge(Judge):
+    """The judge of a model that has no other: its own graph, before any pass."""
+
     build: IntegerBuild
     name = "the IR's NumPy semantics"
     reader = SampleReader()
@@ -39,3 +46,78 @@ class ReferenceJudge(Judge):
 
 def _real(y: np.ndarray, port: ir.Port) -> np.ndarray:
     return y if port.scale is None else (y.astype(float) - (port.zero_point or 0)) * port.scale
+
+
+def identical(these: Sequence[np.ndarray], those: Sequence[np.ndarray]) -> bool:
+    return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(these, those, strict=True))
+
+
+def first_departure(
+    build: IntegerBuild, inputs: Calls, expected: Calls, actual: Calls
+) -> Departure | None:
+    """The calls start at a reset, and `expected` comes from the model's graph before any pass."""
+    matches = list(map(identical, expected, actual))
+    if all(matches):
+        return None
+    history = inputs[: matches.index(False) + 1]
+    lowered, optimized = build.model.graph, build.graph
+    before, after = _last_trace(lowered, history), _last_trace(optimized, history)
+    sample = f"On sample {len(history) - 1}"
+    if not identical(_outputs_of(lowered, before), _outputs_of(optimized, after)):
+        cause = f"{sample}, optimizing the graph changed the result: a pass is at fault."
+        return Departure(_first_changed(optimized, before, after), cause)
+    cause = f"{sample}, the target's result is not the reference's: its code is at fault."
+    return Departure(_first_miscompiled(build, after), cause)
+
+
+def _outputs_of(graph: ir.Graph, trace: Values) -> list[np.ndarray]:
+    return [trace[port.tensor] for port in graph.outputs]
+
+
+def _last_trace(graph: ir.Graph, history: Calls) -> Values:
+    interpreter = ir.Interpreter(graph)
+    for inputs in history:
+        trace = interpreter.trace(in_port_order(graph, inputs))
+    return trace
+
+
+def _first_changed(optimized: ir.Graph, before: Values, after: Values) -> str | None:
+    """Passes drop tensors and reorder their elements, but do not change the values."""
+
+    def contents(array: np.ndarray) -> int:
+        return hash(np.sort(array, axis=None).tobytes())
+
+    known = set(map(contents, before.values()))
+    sizes = {array.size for array in before.values()}
+    for node in optimized.nodes:
+        if any(x.size in sizes and contents(after[x]) not in known for x in node.outputs):
+            return node.layer
+    return None
+
+
+def _first_miscompiled(build: IntegerBuild, trace: Values) -> str | None:
+    """Builds prefixes of the graph, and bisects for the shortest that goes wrong."""
+    nodes = build.graph.nodes
+
+    def goes_wrong(index: int) -> bool:
+        part = _prefix(build.graph, index + 1)
+        try:
+            results = replace(build, graph=part).execute([trace[x] for x in part.sources])
+        except QuantportError:
+            return True
+        return not identical(results, _outputs_of(part, trace))
+
+    index = bisect_left(range(len(nodes)), True, key=goes_wrong)
+    return nodes[index].layer if index < len(nodes) else None
+
+
+def _prefix(graph: ir.Graph, length: int) -> ir.Graph:
+    """The first nodes. State becomes an input, and all that is needed later an output."""
+    nodes = graph.nodes[:length]
+    needed = {*graph.sinks, *(x for node in graph.nodes[length:] for x in node.inputs)}
+    results = [x for node in nodes for x in node.outputs if x in needed]
+    return ir.Graph(
+        inputs=[ir.Port(x, f"input_{index}") for index, x in enumerate(graph.sources)],
+        outputs=[ir.Port(x, f"output_{index}") for index, x in enumerate(results)],
+        nodes=nodes,
+    )

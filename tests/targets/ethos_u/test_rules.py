@@ -10,10 +10,10 @@ import pytest
 from quantport import QuantportError, ir
 from quantport.ir import FLOAT32, INT8, INT16, INT32, operand
 from quantport.passes.rewriting import remove_dead_nodes
-from quantport.targets.ethos_u.configuration import configure
-from quantport.targets.ethos_u.target import compile_for, legalize_for
-from quantport.targets.tosa.target import execute
-from quantport.targets.tosa.translate import translate
+from quantport.targets.ethos_u import compile_for, legalize_for
+from quantport.targets.ethos_u.vela import configure
+from quantport.targets.tosa import execute
+from quantport.targets.tosa.translation import translate
 from support.c_graphs import Layers
 from support.operator_graphs import FAMILIES, assert_same_results, built
 

@@ -19,7 +19,7 @@ from torch import nn
 import quantport as qp
 from quantport.pytorch.source import TorchSource
 from quantport.targets import TARGETS
-from quantport.targets.ethos_u.configuration import configure
+from quantport.targets.ethos_u.vela import configure
 from support.arm import arm_quantize
 from support.lowering import Lambda, rounded
 from support.targets import compiled

@@ -6,15 +6,17 @@ import pytest
 from quantport import QuantportError, ir
 from quantport.engines.process import shared_worker
 from quantport.ir import FLOAT32, INT8, INT32, operand
-from quantport.targets.tosa.engine import WORKER
-from quantport.targets.tosa.target import execute, legalize
-from quantport.targets.tosa.translate import translate
+from quantport.targets.tosa import WORKER, execute
+from quantport.targets.tosa.expression_rules import TOSA_SWEEPS
+from quantport.targets.tosa.operator_rules import TOSA_RULES
+from quantport.targets.tosa.rewriter import legalize
+from quantport.targets.tosa.translation import translate
 from support.c_graphs import Layers
 from support.operator_graphs import FAMILIES, assert_same_results, built
 
 
 def on_reference_model(graph):
-    legal = legalize(graph)
+    legal = legalize(graph, TOSA_RULES, TOSA_SWEEPS)
     flatbuffer = translate(legal).flatbuffer
     return lambda inputs: execute(legal, flatbuffer, inputs)
 
@@ -53,7 +55,7 @@ def test_refusals_name_the_layer(op, shape, cause):
     net = Layers()
     net.output(net.graph.add(op, net.input(shape, FLOAT32), layer="head.odd").output)
     with pytest.raises(QuantportError, match=f"'head.odd'.*{cause}"):
-        legalize(net.graph)
+        legalize(net.graph, TOSA_RULES, TOSA_SWEEPS)
 
 
 def test_the_reference_model_stays_alive_and_recovers_from_failure():

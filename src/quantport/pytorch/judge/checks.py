@@ -2,21 +2,23 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
 import torch
+from torch import fx
+from torch.export import ExportedProgram
 
-from quantport.accuracy.advice import advise
-from quantport.accuracy.losses import Loss
-from quantport.accuracy.tally import Calls
+from quantport.accuracy.losses import Loss, advise
+from quantport.accuracy.tally import Calls, Tally, tallies
 from quantport.errors import QuantportError
 from quantport.pytorch.capture import Program
 from quantport.pytorch.conversion import encoded
-from quantport.pytorch.judge import activations
-from quantport.pytorch.judge.drift import Drift
-from quantport.pytorch.judge.lockstep import Lockstep
+from quantport.pytorch.judge.lockstep import Lockstep, probed, real_outputs, traced
 from quantport.pytorch.judge.losses import measure_losses
 from quantport.pytorch.judge.replay import Replay, outputs_of
-from quantport.pytorch.layers import QdqLayer, layers_of, module_of
+from quantport.pytorch.layers import QUANTIZERS, QdqLayer, layers_of, module_of, operands
+from quantport.pytorch.nodes import varying_nodes
 from quantport.pytorch.origins import Snapshot
 from quantport.pytorch.samples import TENSORS, Inputs, Slot
 from quantport.pytorch.walk import Lowered
@@ -24,7 +26,8 @@ from quantport.report.verification import Departure, LayerResult, Verification
 from quantport.targets.integer import IntegerBuild
 from quantport.targets.interface import Build
 from quantport.verify import Findings, Judge
-from quantport.verify.locate import first_departure, identical
+from quantport.verify.reference import first_departure, identical
+from quantport.verify.tolerances import exceeds_jitter
 
 _TRACED = "The target's layers are those of the integer IR, which it must equal bit for bit."
 _PROBED = "The target's layers are read from a second build, which has them as outputs."
@@ -33,6 +36,27 @@ _NO_FLOAT_MODEL = (
     "activations unrounded, and the error of the weights is left out. Pass float_model, or "
     "--float-model, to include it."
 )
+_JITTERED_RUNS = 4
+
+
+class Drift:
+    """Judges the outputs alone, by how far another rounding of the activations would move them."""
+
+    def __init__(self, program: ExportedProgram, inputs: Sequence[Inputs], expected: Calls) -> None:
+        self.program, self.inputs, self.expected = program, inputs, expected
+
+    def excess(self, actual: Calls) -> str | None:
+        """Says which output differs by more than rounding explains, if any."""
+        for index, tally in enumerate(tallies(self.expected, actual)):
+            if tally.different and exceeds_jitter(tally, [run[index] for run in self._jittered]):
+                return f"output_{index} differs by more than rounding explains"
+        return None
+
+    @cached_property
+    def _jittered(self) -> list[list[Tally]]:
+        steady = outputs_of(Replay(self.program), self.inputs)
+        runs = (_Jittered(self.program, seed) for seed in range(_JITTERED_RUNS))
+        return [tallies(steady, outputs_of(run, self.inputs)) for run in runs]
 
 
 class TorchJudge(Judge):
@@ -54,7 +78,7 @@ class TorchJudge(Judge):
         losses, ideal = measure_losses(self.graph, self.layers, self.origin, inputs)
         quantized = outputs_of(Replay(program.original), inputs)
         results = build.run_afresh(encoded(build, sample) for sample in inputs)
-        actual = [activations.real_outputs(program, build, each) for each in results]
+        actual = [real_outputs(program, build, each) for each in results]
         drift = Drift(program.exported, inputs, quantized)
         lockstep = Lockstep(self.graph, losses, build.outputs)
         if self.lowered:
@@ -81,8 +105,8 @@ class TorchJudge(Judge):
     ) -> Departure | None:
         """Each layer of the IR must follow PyTorch's, and the target must equal the IR."""
         assert self.lowered and isinstance(self.build, IntegerBuild)
-        traced = activations.traced(self.program, self.build, self.lowered, self.layers, inputs)
-        expected = lockstep.follow(inputs, traced)
+        calls = traced(self.program, self.build, self.lowered, self.layers, inputs)
+        expected = lockstep.follow(inputs, calls)
         return lockstep.departure("its lowering") or first_departure(
             self.build, [encoded(self.build, sample) for sample in inputs], expected, actual
         )
@@ -95,14 +119,12 @@ class TorchJudge(Judge):
         Also returns a note on how the layers were seen.
         """
 
-        def probed(count: int) -> Iterator[activations.Activations]:
-            return activations.probed(self.program, self.build, self.layers[:count], inputs)
-
         def is_right(count: int) -> bool:
-            return not drift.excess([call.outputs for call in probed(count)])
+            calls = probed(self.program, self.build, self.layers[:count], inputs)
+            return not drift.excess([call.outputs for call in calls])
 
         try:
-            calls = probed(len(self.layers))
+            calls = probed(self.program, self.build, self.layers, inputs)
         except QuantportError as error:
             method = f"Only the outputs are compared, since the layers cannot be seen: {error}"
             excess = drift.excess(actual)
@@ -123,7 +145,25 @@ def _results(
     blamed = departure.layer if departure else None
     for layer, loss in losses.items():
         is_own = layer.calls and (module_of(layer.head)[1] or layer.name == blamed)
-        is_idle = layer.only_moves and (not loss.range or loss.range.is_exact)
+        is_idle = layer.only_moves and loss.range.is_exact
         if not (is_idle and not is_own and sum(loss.shares.values()) < 0.001):
             check = lockstep.checks.get(layer)
             yield loss.result(check.results.agreement() if check else None)
+
+
+class _Jittered(Replay):
+    """Moves a quarter of all activations by one step, which is more than a correct target does."""
+
+    def __init__(self, program: ExportedProgram, seed: int) -> None:
+        super().__init__(program)
+        self.generator = torch.Generator().manual_seed(seed)
+        self.varying = varying_nodes(program, operands)
+
+    def run_node(self, node: fx.Node) -> Any:
+        result = super().run_node(node)
+        if not (node.target in QUANTIZERS and node in self.varying and result.numel()):
+            return result
+        draw = torch.randint(8, result.shape, generator=self.generator)
+        moved = result.long() + (draw == 0).long() - (draw == 1).long()
+        limits = torch.iinfo(result.dtype)
+        return moved.clamp(limits.min, limits.max).to(result.dtype)

@@ -1,5 +1,12 @@
-"""Runs the float and the quantized model side by side."""
+"""Runs the float and the quantized model side by side, and traces the noise back to its layers.
 
+The quantized graph runs without rounding, and after each layer goes on from the float model's
+result. What a layer then gets wrong is due to its weights; what rounding its result would add is
+known too. An error `e` there moves the outputs by about `J e`, and for random signs `v` the mean
+of `(v' J e) ** 2` is the power of that. One backward pass gives `v' J` for all layers at once.
+"""
+
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,18 +15,19 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from quantport.accuracy.losses import CAUSES, Loss
-from quantport.accuracy.ranges import RangeUse
 from quantport.accuracy.tally import Calls, Tally
 from quantport.errors import QuantportError
-from quantport.pytorch.judge.attribution import Unrounded
-from quantport.pytorch.judge.counterparts import Counterparts
+from quantport.pytorch import operators
 from quantport.pytorch.judge.replay import Replay, to_numpy
-from quantport.pytorch.layers import QdqLayer, Rounding
-from quantport.pytorch.nodes import written_state
+from quantport.pytorch.layers import QdqLayer, Rounding, module_of, operands
+from quantport.pytorch.nodes import is_float, operator_name, written_state
+from quantport.pytorch.ops.canonical import DEQUANTIZERS
 from quantport.pytorch.origins import Snapshot
 from quantport.pytorch.samples import Inputs
 
 _DRAWS, _MOST_DRAWS_A_CALL = 128, 16  # 128 draws leave each share uncertain by an eighth
+_ALIKE = 0.5  # the distance between two versions of a tensor, as a share of its norm
+_CONTENDING = 4  # a candidate this many times as far off as the nearest is dropped
 
 
 def measure_losses(
@@ -36,15 +44,16 @@ def measure_losses(
     ideal = []
     for index, sample in enumerate(inputs):
         outputs = _float_outputs(floats, sample) if floats else None
-        shapes = [y.shape for y in rounded.record(sample)]
-        if outputs is not None and [y.shape for y in outputs] != shapes:
+        results = rounded(sample)
+        rounded.results |= zip(unrounded.outer, results, strict=True)
+        if outputs is not None and [y.shape for y in outputs] != [y.shape for y in results]:
             raise _other_model(f"returns shapes {[tuple(y.shape) for y in outputs]}")
         unrounded.follow(sample, outputs, 0 if index % stride else draws)
         ideal.append([to_numpy(unrounded.ideal[layer]) for layer in unrounded.outer])
         for layer, loss in rounded.losses.items():
             loss.tally.add(to_numpy(unrounded.ideal[layer]), to_numpy(rounded.results[layer]))
     for layer, loss in rounded.losses.items():
-        if loss.range and loss.range.is_exact:  # an earlier layer has paid for that rounding
+        if loss.range.is_exact:  # an earlier layer has paid for that rounding
             unrounded.noise[layer][1:] = 0
     total = sum(float(noise.sum()) for noise in unrounded.noise.values())
     for layer, loss in rounded.losses.items():
@@ -58,33 +67,78 @@ class _Rounded(Replay):
 
     def __init__(self, program: ExportedProgram, layers: Sequence[QdqLayer]) -> None:
         super().__init__(program)
-        self.losses = {layer: _no_loss(layer) for layer in layers}
+        self.losses = {
+            x: Loss(x.name, x.module, x.bits, x.weight_bits, x.is_dynamic, Tally(x.step))
+            for x in layers
+        }
         self.inner = {x.quantize or x.result: x for x in layers if not x.is_output}
         self.results: dict[QdqLayer, Tensor] = {}  # in the last call
-
-    def record(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        outputs = self(inputs)
-        self.results |= zip((x for x in self.losses if x.is_output), outputs, strict=True)
-        return outputs
 
     def run_node(self, node: fx.Node) -> Any:
         result = super().run_node(node)
         if not (layer := self.inner.get(node)):
             return result
         self.results[layer] = result
-        if use := self.losses[layer].range:
+        if layer.quantize:
             qparams, real = Rounding.of(node, self.env), self.env[layer.result].double()
             zero = float(torch.as_tensor(qparams.zero_point).double().mean())
-            use.add(
-                to_numpy(qparams.steps(real)), to_numpy(real == 0), qparams.low, qparams.high, zero
-            )
+            steps, is_zero = to_numpy(qparams.steps(real)), to_numpy(real == 0)
+            self.losses[layer].range.add(steps, is_zero, qparams.low, qparams.high, zero)
             self.results[layer] = qparams.real(result.double())
         return result
 
 
-def _no_loss(x: QdqLayer) -> Loss:
-    use = RangeUse() if x.quantize else None
-    return Loss(x.name, x.module, x.bits, x.weight_bits, x.is_dynamic, Tally(x.step), use)
+class Counterparts(Replay):
+    """Runs the float model, and finds in it the tensor that each quantized layer stands for.
+
+    Quantizing and exporting rename, fold and split operators. So the module's path only narrows the
+    choice, and the values decide: a convolution with a folded norm is nearest to the norm's output.
+    """
+
+    def __init__(self, origin: Snapshot, layers: Sequence[QdqLayer]) -> None:
+        super().__init__(origin.program, origin.tensors)
+        calls: dict[str, list[fx.Node]] = defaultdict(list)
+        for node in self.graph.nodes:
+            if node.op == "call_function":
+                calls[module_of(node)[0]].append(node)
+        inner = [layer for layer in layers if layer.calls and not layer.is_output]
+        self.candidates = {x: _with_norms(calls[module_of(x.result)[0]]) for x in inner}
+        # Bad weights can take a layer far off. A layer that is a whole module matches even so.
+        self.certain = {
+            layer
+            for layer in inner
+            if layer.weight_bits and len({x.target for x in calls[module_of(layer.head)[0]]}) == 1
+        }
+        self.values: dict[fx.Node, Tensor] = {}
+
+    def run_node(self, node: fx.Node) -> Any:
+        result = super().run_node(node)
+        if node.op == "call_function" and isinstance(result, Tensor) and result.is_floating_point():
+            self.values[node] = result.clone()  # the next call may work in place
+        return result
+
+    def nearest(self, layer: QdqLayer, estimate: Tensor) -> Tensor | None:
+        """The tensor of the last call that is closest to `estimate`, the layer's own result."""
+        distances = {
+            node: float((self.values[node] - estimate).norm())
+            for node in self.candidates.get(layer, ())
+            if node in self.values and self.values[node].shape == estimate.shape
+        }
+        if not distances:
+            return None
+        best, size = min(distances, key=distances.__getitem__), float(estimate.norm())
+        if distances[best] > _ALIKE * size and layer not in self.certain:
+            return None
+        if size:
+            limit = _CONTENDING * distances[best] + _ALIKE * size
+            self.candidates[layer] = [node for node in distances if distances[node] <= limit]
+        return self.values[best]
+
+
+def _with_norms(calls: Sequence[fx.Node]) -> list[fx.Node]:
+    norms = [x for call in calls for x in call.users if operator_name(x) in operators.BATCH_NORMS]
+    results = [x for norm in norms for x in norm.users if operator_name(x) == "getitem"]
+    return [*calls, *norms, *results]
 
 
 def _in_state_of(program: ExportedProgram, origin: Snapshot) -> Snapshot:
@@ -108,3 +162,109 @@ def _other_model(sign: str) -> QuantportError:
         f"the float model {sign}, unlike the quantized one. Give the model that was quantized, "
         "exported for the same shapes."
     )
+
+
+class Unrounded(Replay):
+    def __init__(
+        self, program: ExportedProgram, layers: Sequence[QdqLayer], floats: Counterparts | None
+    ) -> None:
+        super().__init__(program)
+        self.floats = floats
+        self.inner = {layer.quantize: layer for layer in layers if layer.quantize}
+        self.outer = [layer for layer in layers if layer.is_output]
+        self.unquantized = {x.result: x for x in layers if not (x.quantize or x.is_output)}
+        self.scores: dict[fx.Node | None, Any] = {_scores(x.result): None for x in self.outer}
+        self.signal = dict.fromkeys(self.scores, 0.0)
+        self.calls = 0
+        self.generator = torch.Generator().manual_seed(0)
+        self.ideal: dict[QdqLayer, Tensor] = {}  # in the last call
+        self.errors: dict[QdqLayer, Tensor] = {}  # one row for each of CAUSES
+        self.noise = {layer: torch.zeros(len(CAUSES), dtype=torch.float64) for layer in layers}
+
+    def follow(self, inputs: Sequence[Tensor], ideal: Sequence[Tensor] | None, draws: int) -> None:
+        """`ideal` holds the float model's outputs. Each draw of signs adds to `noise`."""
+        with torch.set_grad_enabled(draws > 0):
+            outputs = self.outputs(inputs)
+        for layer, real, wanted in zip(self.outer, outputs, ideal or outputs, strict=True):
+            self.ideal[layer] = wanted.detach()
+            if real.is_floating_point():
+                self._note(layer, real - wanted)
+        if draws:
+            self._attribute(draws)
+
+    def run_node(self, node: fx.Node) -> Any:
+        if node in self.inner:
+            return self._unrounded(self.inner[node], Rounding.of(node, self.env))
+        if operator_name(node).startswith("_assert"):  # codes are floats here
+            return None
+        codes = self.env[operands(node)[0]] if node.target in DEQUANTIZERS else None
+        if codes is not None and codes.is_floating_point():
+            result = Rounding.of(node, self.env).real(codes).float()
+        else:
+            result = super().run_node(node)
+        if layer := self.unquantized.get(node):
+            ideal = self._counterpart(layer, result)
+            self._note(layer, result - ideal)
+            result = self._joined(layer, result, ideal)
+        if node in self.scores:
+            self.scores[node] = result
+        return result
+
+    def _unrounded(self, layer: QdqLayer, qparams: Rounding) -> Tensor:
+        real = self.env[layer.result]
+        own, ideal = real.detach(), self._counterpart(layer, real)
+        steps = qparams.steps(own if layer.is_dynamic else ideal)
+        clamped = steps.clamp(qparams.low - 0.5, qparams.high + 0.5)
+        rounding = (steps.round().clamp(qparams.low, qparams.high) - clamped) * qparams.scale
+        self._note(layer, own - ideal, rounding, (clamped - steps) * qparams.scale)
+        return qparams.steps(self._joined(layer, real, ideal)).float()
+
+    def _counterpart(self, layer: QdqLayer, real: Tensor) -> Tensor:
+        found = self.floats.nearest(layer, real.detach()) if self.floats else None
+        return real.detach() if found is None else found
+
+    def _joined(self, layer: QdqLayer, real: Tensor, ideal: Tensor) -> Tensor:
+        """The values of `ideal`, with the gradient of `real`."""
+        joined = real + (ideal - real.detach()).nan_to_num(0, 0, 0)
+        self.ideal[layer] = joined if joined.requires_grad else joined.requires_grad_()
+        return joined
+
+    def _note(self, layer: QdqLayer, *errors: Tensor) -> None:
+        rows = torch.stack([error.detach().flatten().float() for error in errors])
+        self.errors[layer] = rows.nan_to_num(0, 0, 0)
+
+    def _attribute(self, draws: int) -> None:
+        """Each output counts in proportion to its own power."""
+        self.calls += 1
+        scores = {node: y for node, y in self.scores.items() if y is not None}
+        for node, y in scores.items():
+            self.signal[node] += float(y.detach().nan_to_num(0, 0, 0).square().sum())
+        inner = [*self.inner.values(), *self.unquantized.values()]
+        for _ in range(draws):
+            signs = {
+                node: (torch.randint(2, y.shape, generator=self.generator) * 2.0 - 1)
+                / ((self.signal[node] / self.calls) ** 0.5 or 1)
+                for node, y in scores.items()
+            }
+            slopes: dict[QdqLayer, Any] = {x: signs.get(x.result) for x in self.outer}
+            if inner and (live := [node for node, y in scores.items() if y.requires_grad]):
+                gradients = torch.autograd.grad(
+                    [scores[node] for node in live],
+                    [self.ideal[layer] for layer in inner],
+                    [signs[node] for node in live],
+                    retain_graph=True,
+                    allow_unused=True,
+                )
+                slopes |= zip(inner, gradients, strict=True)
+            for layer, slope in slopes.items():
+                if slope is not None:
+                    moved = self.errors[layer] @ slope.flatten().float().nan_to_num(0, 0, 0)
+                    self.noise[layer][: len(moved)] += moved.double().square()
+
+
+def _scores(output: fx.Node) -> fx.Node | None:
+    """`output` if it is float, or else the floats that it came from, as by an argmax."""
+    node: fx.Node | None = output
+    while node and not is_float(node):
+        node = next(iter(operands(node)), None)
+    return node

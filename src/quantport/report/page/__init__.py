@@ -1,19 +1,16 @@
 """The report as one HTML file, which loads nothing and has no script."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from quantport.report.outline import Block, assign
+from quantport.report.outline import assign
 from quantport.report.page import drawing
 from quantport.report.text import number
-from quantport.report.verification import Verification
-from quantport.targets.interface import LayerCost
 
 
-def render(report: object, rows: Iterable[dict[str, Any]]) -> str:
-    """Only the templates read `report`."""
+def render(report: Any) -> str:
     environment = Environment(
         loader=PackageLoader(__name__, "."),
         autoescape=True,
@@ -24,20 +21,16 @@ def render(report: object, rows: Iterable[dict[str, Any]]) -> str:
     )
     environment.filters.update(number=number)
     template = environment.get_template("report.html.jinja")
-    return template.render(report=report, rows=list(rows), drawing=drawing)
+    return template.render(report=report, rows=list(_rows(report)), drawing=drawing)
 
 
-def rows(
-    graph: Sequence[Block],
-    costs: Sequence[LayerCost],
-    keys: Sequence[str],
-    verification: Verification | None,
-) -> Iterator[dict[str, Any]]:
+def _rows(report: Any) -> Iterator[dict[str, Any]]:
     """Each block of the graph, with the sums over its steps and its part of the verification."""
-    layers = verification.layers if verification else ()
-    checked = assign([layer.name for layer in layers], [block.name for block in graph])
-    for block, indices in zip(graph, checked, strict=True):
-        steps = [costs[index] for index in block.steps]
+    layers = report.verification.layers if report.verification else ()
+    keys = [column.key for column in report.columns()]
+    checked = assign([layer.name for layer in layers], [block.name for block in report.graph])
+    for block, indices in zip(report.graph, checked, strict=True):
+        steps = [report.layers[index] for index in block.steps]
         results = [layers[index] for index in indices]
         row: dict[str, Any] = {"block": block, "results": results}
         for key in keys:

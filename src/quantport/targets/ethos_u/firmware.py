@@ -7,8 +7,7 @@ import numpy as np
 
 from quantport import ir
 from quantport.codegen.syntax import ctype, quoted
-from quantport.targets.ethos_u.configuration import Configuration
-from quantport.targets.ethos_u.vela import Compiled
+from quantport.targets.ethos_u.vela import Compiled, Configuration
 
 BYTES_PER_LINE = 16
 

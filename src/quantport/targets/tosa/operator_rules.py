@@ -6,7 +6,7 @@ from functools import partial, reduce
 import numpy as np
 
 from quantport import ir
-from quantport.targets.tosa.rescaling import gives, multiplied, takes, unscaled
+from quantport.targets.tosa.expression_rules import gives, multiplied, takes, unscaled
 from quantport.targets.tosa.rewriter import Legalizer, OperatorRules, result_shape
 
 MAX_RANK, MAX_CONCATENATED = 6, 64  # of TOSA's level 8K
@@ -219,7 +219,7 @@ def gather_rows(r: Legalizer, op: ir.Gather, x: ir.Tensor, indices: ir.Tensor) -
     return r.reshape(picked, result_shape(op, x, indices))
 
 
-OPERATOR_RULES: OperatorRules = {
+TOSA_RULES: OperatorRules = {
     ir.Op: (refuse_high_rank,),
     ir.Conv: (refuse_float, written_padding, exact_window, split_groups, separate_rescale),
     ir.MatMul: (refuse_float, separate_rescale),

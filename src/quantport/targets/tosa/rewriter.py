@@ -7,10 +7,12 @@ from dataclasses import replace
 from quantport import ir
 from quantport.errors import QuantportError
 from quantport.ir.ranges import Ranges, TensorRanges
+from quantport.passes.rewriting import remove_dead_nodes
 
 # A rule returns what replaces the operator or the expression, or None to leave it.
 OperatorRules = Mapping[type, Sequence[Callable[..., ir.Tensor | None]]]
 ExpressionRule = Callable[[ir.Expr, Ranges], ir.Expr | None]
+Sweeps = Sequence[Sequence[ExpressionRule]]  # each covers a whole expression before the next starts
 
 
 class Legalizer(ir.Builder):
@@ -73,23 +75,27 @@ def result_shape(op: ir.Op, *inputs: ir.Tensor) -> ir.Shape:
     return op.result_types(inputs)[0].shape
 
 
-def rewrite_operators(graph: ir.Graph, rules: OperatorRules) -> ir.Graph:
-    """Applies the rules to each node, and unrolls loops."""
-    rewriter = Legalizer(rules)
-    sinks = rewriter.inline(graph, graph.sources)
+def legalize(graph: ir.Graph, rules: OperatorRules, sweeps: Sweeps) -> ir.Graph:
+    """Applies the rules to each node and unrolls loops, then sweeps over the body of each `Map`."""
+    if graph.states:
+        readers = graph.readers()[graph.states[0].current]
+        layer = next((node.layer for node in readers), "")
+        raise QuantportError(
+            f"layer {layer!r}: it reads a buffer that forward writes, and a TOSA graph here keeps "
+            "nothing between calls. Pass the buffer as an input and return it as an output."
+        )
+    legalizer = Legalizer(rules)
+    sinks = legalizer.inline(graph, graph.sources)
     outputs = [replace(port, tensor=x) for port, x in zip(graph.outputs, sinks, strict=True)]
-    return ir.Graph(graph.inputs, outputs, rewriter.graph.nodes)
-
-
-def rewrite_expressions(graph: ir.Graph, *rules: ExpressionRule) -> ir.Graph:
-    """Rewrites the body of each `Map`, from its operands up."""
-    known, nodes = TensorRanges(graph), []
-    for node in graph.nodes:
-        if isinstance(node.op, ir.Map):
-            ranges = Ranges([known[x] for x in node.inputs])
-            node = replace(node, op=ir.Map(_rewritten(node.op.body, rules, ranges)))
-        nodes.append(node)
-    return replace(graph, nodes=nodes)
+    graph = remove_dead_nodes(ir.Graph(graph.inputs, outputs, legalizer.graph.nodes))
+    for sweep in sweeps:
+        known = TensorRanges(graph)
+        for index, node in enumerate(graph.nodes):
+            if isinstance(node.op, ir.Map):
+                body = _rewritten(node.op.body, sweep, Ranges([known[x] for x in node.inputs]))
+                graph.nodes[index] = replace(node, op=ir.Map(body))
+    ir.verify(graph)
+    return graph
 
 
 def _rewritten(body: ir.Expr, rules: Sequence[ExpressionRule], ranges: Ranges) -> ir.Expr:

@@ -1,0 +1,68 @@
+"""The subcommands that describe the installation: `targets`, `ops` and `doctor`."""
+
+from argparse import Namespace
+from collections import defaultdict
+from importlib.metadata import version
+from platform import python_version
+
+from quantport.engines import tools_for
+from quantport.errors import QuantportError
+from quantport.report.text import table
+from quantport.targets import TARGETS
+from quantport.targets.cores import CORES
+from quantport.targets.extras import install_command, is_installed
+
+_TARGETS = ("c, cortex-*", "tosa, ethos-*", "onnx", "executorch", "cadence")
+# For each form that a call can take, what each of these targets does with it.
+_FATES = {
+    "STATIC": ("yes", "yes", "yes", "yes", "yes"),
+    "WEIGHTS": ("weights", "weights", "yes", "yes", "weights"),
+    "EITHER": ("yes", "fixed scales", "yes", "yes", "fixed scales"),
+    "DYNAMIC": ("in float", "no", "yes", "yes", "no"),
+    "FLOAT": ("in float", "no", "yes", "yes", "in float"),
+}
+
+
+def list_targets(_: Namespace) -> None:
+    """List the targets."""
+    print(table([[name, target.summary] for name, target in TARGETS.items()], "<<"))
+
+
+def list_operators(_: Namespace) -> None:
+    """List the quantized operators, and what each target does with them."""
+    from quantport.pytorch.ops import OPERATORS
+
+    operators = [OPERATORS[name] for name in sorted(OPERATORS)]
+    taken = [(f"`{op.name}`", *_FATES[op.form.name]) for op in operators if not op.reason]
+    declined = [(f"`{op.name}`", op.reason) for op in operators if op.reason]
+    print(_markdown(("Operator", *_TARGETS), *taken), end="\n\n")
+    print(_markdown(("Declined", "Why"), *declined))
+
+
+def _markdown(header: tuple[str, ...], *rows: tuple[str, ...]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = (header, ["-" * width for width in widths], *rows)
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def doctor(_: Namespace) -> None:
+    """Say which targets can be built and run here, and what the rest lack."""
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "torchao", "numpy"))
+    print(f"{versions}, Python {python_version()}\n")
+    rows = [["Target", "Builds", "Runs", "With"]]
+    lacking: dict[str, list[str]] = defaultdict(list)
+    for name, target in TARGETS.items():
+        if target.extra and not is_installed(target.extra):
+            rows.append([name, "no", "no"])
+            lacking[f"Install the extra: {install_command(target.extra)}"].append(name)
+        elif target.is_c:
+            try:
+                rows.append([name, "yes", "yes", ", ".join(tools_for(CORES.get(name)))])
+            except QuantportError as error:
+                rows.append([name, "yes", "no"])
+                lacking[str(error)].append(name)
+        else:
+            rows.append([name, "yes", "yes", f"the {target.extra!r} extra" if target.extra else ""])
+    print(table(rows, "<<<<"))
+    for problem, names in lacking.items():
+        print(f"\nFor {', '.join(names)}:\n  {problem}")
