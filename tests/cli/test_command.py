@@ -1,3 +1,4 @@
+import errno
 import re
 import resource
 import shutil
@@ -237,8 +238,7 @@ def test_doctor_says_what_is_missing(capsys, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("target", "message"),
-    [("c", "cannot write to out"), ("executorch", "Set TMPDIR"), ("ethos-u55-128", "Set TMPDIR")],
+    ("target", "message"), [("c", "cannot write to out"), ("ethos-u55-128", "Set TMPDIR")]
 )
 def test_a_full_disk_is_named_and_the_folder_kept(capsys, target, message):
     Path("out").mkdir()
@@ -251,3 +251,15 @@ def test_a_full_disk_is_named_and_the_folder_kept(capsys, target, message):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert (status, written()) == (1, {"net.h": b"old"})
     assert message in capsys.readouterr().err
+
+
+def test_a_full_disk_is_named_when_an_exporter_meets_it(capsys, monkeypatch):
+    """A real limit would not do here. ExecuTorch writes a file only in its first export, and its
+    worker, which later tests share, would inherit the limit."""
+
+    def to_edge(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("executorch.exir.to_edge", to_edge)
+    assert compile_(model="q.pt2", target="executorch") == 1
+    assert "Set TMPDIR" in capsys.readouterr().err and not Path("out").exists()
