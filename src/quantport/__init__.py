@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from quantport.errors import QuantportError
+from quantport.formats.pickles import alias_old_modules
 
 if TYPE_CHECKING:
     from quantport.api import Artifact, compile
@@ -33,6 +34,7 @@ _HOMES = {
     "quantize": "pytorch.quantization",
     "register_ops": "pytorch.ops",
 }
+alias_old_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """Reads and writes elements: by a fixed pattern, or by indices known only at run time."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -58,11 +59,20 @@ def index_select(b: LayerBuilder, x: Value, axis: int, indices: Value) -> Value:
     if axis != 0 or picked.exact() or not isinstance(x, Constant) or not (blocks := x.blocks()):
         return picked
 
-    def in_float() -> ir.Tensor:  # a table with a scale for each row or group stays in bytes
-        steps, scales = (pick(ir.Tensor.constant(part)) for part in blocks)
-        return b.result(b.map(lambda step, scale: step.cast(ir.FLOAT32) * scale, steps, scales))
+    # A table with a scale for each row or group stays in bytes, which a tied layer can share.
+    steps, scales = blocks
 
-    return Deferred(b.shape, picked.quantize, in_float)
+    def scaled(factors: np.ndarray, body: Callable[..., ir.Expr]) -> ir.Tensor:
+        return b.result(b.map(body, *(pick(ir.Tensor.constant(x)) for x in (steps, factors))))
+
+    def in_integers(qparams: QParams) -> ir.Tensor:
+        unit = float(scales.max()) / 32767  # an Ethos-U55 looks up 16 bits at most
+        if scales.shape[1] > 1 or 128 * unit > qparams.scale:  # rounding the factors would show
+            return picked.quantize(qparams)
+        factors, rescale = np.rint(scales / unit).astype(np.int16), qparams.rescale(unit)
+        return scaled(factors, lambda x, y: (x.cast(ir.INT32) * y.cast(ir.INT32)).rescale(rescale))
+
+    return Deferred(b.shape, in_integers, lambda: scaled(scales, lambda x, y: x.cast(y.dtype) * y))
 
 
 def gather(b: LayerBuilder, x: Value, axis: int, indices: Value) -> Value:

@@ -113,6 +113,8 @@ class HistogramObserver(ActivationObserver):
 class WeightObserver(Observer):
     """One scale for each output channel, coarse enough that no accumulator overflows."""
 
+    lookups: tuple[Observer, ...] = ()  # on the results of tied embeddings, which may be any row
+
     def __init__(self, grid: CodeFormat, layer: str, axis: int) -> None:
         super().__init__(grid, layer, axis)
         self.axis = axis
@@ -121,6 +123,8 @@ class WeightObserver(Observer):
 
     def forward(self, x: Tensor) -> Tensor:
         self.weight = self._finite(x).clone()
+        for observer in self.lookups:
+            observer(x)
         return x
 
     def _rows(self) -> Tensor:

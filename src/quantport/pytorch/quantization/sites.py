@@ -55,6 +55,9 @@ class Sites:
             self._add_constants(node, operands)
             if operands and placement.is_rounded(node):
                 self._add(node, node)
+        for node in placement.operands:
+            if operator_name(node) == "embedding":
+                self._tie(node)
         for group in self._activations.keys() & map(placement.group, filled_nodes(graph)):
             self._activations[group].floor = FAR_BELOW
 
@@ -94,6 +97,18 @@ class Sites:
         for weight in recurrent.weights(node):
             if weight not in operands:
                 self._weight(weight, node, scheme.weights, axis=0)
+
+    def _tie(self, embedding: Node) -> None:
+        """A table that is also a layer's 8-bit weights gets the same codes, to be stored once."""
+        table, scheme = first_operand(embedding), self._settings.overrides.scheme_of(embedding)
+        form = (scheme or self._settings.scheme).weights
+        rounding, weights = (
+            self.observers.get((table, embedding)),
+            self._weights.get((table, form, 0)),
+        )
+        if weights and isinstance(rounding, ActivationObserver) and form.steps >= 128:
+            self.observers[table, embedding] = weights
+            weights.lookups += (rounding,)
 
     def _add_weights(self, node: Node, grid: CodeFormat, axis: int) -> None:
         scales = self._weight(argument(node, "weight"), node, grid, axis)

@@ -9,6 +9,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+_PACKAGE = "quantport.quantization"
 _MODULES = ("dynamic", "observers", "overrides", "quantizer", "ranges", "schemes", "sites")
 _RENAMED = {"Grid": "CodeFormat"}
 
@@ -20,6 +21,8 @@ def _find(module: str, name: str) -> Any:
     return getattr(home, _RENAMED.get(name, name))
 
 
-for _module in _MODULES:
-    _alias = sys.modules[f"{__name__}.{_module}"] = ModuleType(f"{__name__}.{_module}")
-    vars(_alias)["__getattr__"] = partial(_find, _module)
+def alias_old_modules() -> None:
+    sys.modules[_PACKAGE] = ModuleType(_PACKAGE)
+    for module in _MODULES:
+        alias = sys.modules[f"{_PACKAGE}.{module}"] = ModuleType(f"{_PACKAGE}.{module}")
+        vars(alias)["__getattr__"] = partial(_find, module)
