@@ -121,7 +121,8 @@ def test_a_node_that_cannot_be_split_is_one_row():
     net = Layers()
     x = net.input((1, 1, 1, 8))
     net.conv(x, 4)
+    net.conv(net.input((1, 3, 9, 2)), 4, ir.Window((3, 3)))
     net.add(ir.Concat(3), x, x)
     net.add(ir.Pad(((0, 0), (0, 0), (0, 0), (1, 0)), 0), x)
-    assert [row_axis(node) for node in net.graph.nodes] == [None] * 3
+    assert [row_axis(node) for node in net.graph.nodes] == [None] * 4
     assert all(crop(node, range(1)) is node for node in net.graph.nodes)

@@ -20,7 +20,7 @@ class Overlap(NamedTuple):
     high: float = 0
 
     def shared(self, input_size: int, output_size: int) -> int:
-        """The most bytes that the two can have in common."""
+        """The most bytes that the input and the output can share."""
         start = int(min(max(0, self.low), self.high))
         return max(min(input_size, start + output_size) - max(0, start), 0)
 
@@ -67,7 +67,7 @@ def may_alias(a: Tensor, b: Tensor) -> bool:
 
 
 def storage(graph: Graph) -> dict[Tensor, Tensor]:
-    """For the result of each reshape, the tensor whose bytes it is."""
+    """Maps the result of each reshape to the tensor that owns its bytes."""
     owners: dict[Tensor, Tensor] = {}
     for node in graph.nodes:
         if isinstance(node.op, Reshape):

@@ -25,6 +25,8 @@ def row_axis(node: ir.Node) -> int | None:
     match op:
         case ir.Conv() | ir.Pool() | ir.MatMul() if axis == len(shape) - 1:
             return None
+        case ir.Conv() | ir.Pool() if axis == 2 and node.inputs[0].shape[1] > 1:
+            return None  # a range of columns would need a piece of each input row
         case ir.Gather() if axis is not None and axis > op.axis:
             return None
         case ir.Concat() if axis == op.axis:

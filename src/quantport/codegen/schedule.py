@@ -17,7 +17,7 @@ class _Partial(NamedTuple):
     live: int
     done: int  # a bit for each node
     ready: tuple[int, ...]
-    last: tuple["_Partial", int] | None = None  # what it extends, and by which node
+    last: tuple["_Partial", int] | None = None  # the order that it extends, and the node
 
 
 def schedule(graph: Graph, needs: Mapping[Node, Needs]) -> Graph:
@@ -28,7 +28,7 @@ def schedule(graph: Graph, needs: Mapping[Node, Needs]) -> Graph:
     producer = {x: index for index, node in enumerate(nodes) for x in node.outputs}
     after = [sum({1 << producer[x] for x in node.inputs if x in producer}) for node in nodes]
     followers: dict[int, set[int]] = defaultdict(set)
-    readers: dict[Tensor, int] = defaultdict(int)  # of each tensor's bytes
+    readers: dict[Tensor, int] = defaultdict(int)  # a bit for each node that reads it
     for index, node in enumerate(nodes):
         for x in node.inputs:
             readers[owners.get(x, x)] |= 1 << index

@@ -1,8 +1,10 @@
-"""Requantizes and stores an accumulator, mostly in three instructions:
+"""Requantizes and stores an accumulator, as a rule in three instructions.
 
-smmla  x, sum, multiplier, bias     the bias rounds, and holds the zero point
-ssat   x, #8, x, asr #shift
-strb   x, [output]
+They are:
+
+    smmla  x, sum, multiplier, bias     the bias rounds, and holds the zero point
+    ssat   x, #8, x, asr #shift
+    strb   x, [output]
 """
 
 from collections.abc import Callable
@@ -51,7 +53,7 @@ class DspRequantizer:
         # Factors of a quarter or more, as 4-bit weights often have, share no shift.
         if not isinstance(op, ir.Conv):
             return None
-        # By channel, since one with a tiny factor may well have a huge bias.
+        # The left shift must not overflow. A channel with a tiny factor may have a huge bias.
         if np.any(op.channel_bounds(problem.input.dtype) << _own_shifts(rescale)[1] >= 2**31):
             return None
         return cls(2 * rescale.zero_point + 1, 1, rescale.low, rescale.high, size, None, True)
@@ -66,7 +68,7 @@ class DspRequantizer:
 
     @property
     def addend(self) -> int:
-        """A clamp that SSAT cannot do starts by lifting its top to where USAT cuts."""
+        """If SSAT cannot do the clamp, the bias also moves its top to where USAT saturates."""
         if (self.low, self.high) in SATURATION_BITS:
             return self.bias
         return self.bias + (2**self._bits - 1 - self.high << self.shift)

@@ -91,12 +91,12 @@ class HeliumDepthwise:
 
     @property
     def paired(self) -> bool:
-        """The high halves add up with saturation, so their offsets need room."""
+        """Whether taps go in pairs. The high halves saturate, so their offsets need room."""
         return self.lines.geometry.input.dtype == ir.INT8 and self.requantizer.bound < 2**30
 
     @cached_property
     def routine(self) -> HeliumRoutine:
-        """It takes the lines, the weights, the output and, if `shared`, the parameters."""
+        """The routine takes the lines, the weights, the output and, if `shared`, the parameters."""
         return _DepthwiseWriter(self).asm
 
     def pack(self) -> dict[str, np.ndarray]:
@@ -155,9 +155,8 @@ class _DepthwiseWriter:
             if not clusters or offset - clusters[-1][0] > span:
                 clusters.append([])
             clusters[-1].append(offset)
-        shares = np.array_split(
-            range(len(clusters)), min(len(clusters), self.asm.forks_left(True) + 1)
-        )
+        pointers = min(len(clusters), self.asm.forks_left(widening=True) + 1)
+        shares = np.array_split(range(len(clusters)), pointers)
         places: dict[int, tuple[Pointer, int]] = {}
         for share in reversed(shares):  # the source itself moves last
             first = clusters[share[0]]

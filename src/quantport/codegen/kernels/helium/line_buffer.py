@@ -70,6 +70,10 @@ class LineBuffer:
         x = self.geometry.x
         return x.kernel if self.copied and x.dilation > (self.pixels - 1) * x.stride + 1 else 1
 
+    @property
+    def lines(self) -> int:
+        return self.geometry.y.kernel * self.lines_per_row
+
     def columns(self, pixels: int) -> int:
         """The pixels in a line."""
         x = self.geometry.x
@@ -94,17 +98,13 @@ class LineBuffer:
 
     @property
     def nbytes(self) -> int:
-        return (
-            self.geometry.y.kernel * self.lines_per_row * self.line + VECTOR if self.copied else 0
-        )
+        return self.lines * self.line + VECTOR if self.copied else 0
 
     @property
     def cycles(self) -> float:
         """The cycles to start a strip."""
-        lines = self.geometry.y.kernel * self.lines_per_row * self.copied
-        return (
-            _CYCLES_TO_START + lines * _CYCLES_PER_LINE + self.nbytes / VECTOR * _CYCLES_PER_VECTOR
-        )
+        copying = self.lines * _CYCLES_PER_LINE + self.nbytes / VECTOR * _CYCLES_PER_VECTOR
+        return _CYCLES_TO_START + copying * self.copied
 
     @property
     def strips(self) -> float:

@@ -1,10 +1,12 @@
-"""Maximum and sum pooling, a vector of channels at a time. For each tap:
+"""Maximum and sum pooling, a vector of channels at a time.
 
-vldrb.u8 x, [lines, #tap]
-vmax.s8  best, best, x          or for a sum, a widening load and vadd.i16
+For each tap:
+
+    vldrb.u8 x, [lines, #tap]
+    vmax.s8  best, best, x          or for a sum, a widening load and vadd.i16
 """
 
-from dataclasses import dataclass
+from functools import partial
 
 from quantport import ir
 from quantport.codegen.asm.helium import VECTOR, WORD, HeliumRoutine
@@ -23,91 +25,84 @@ def pool(op: ir.Pool, problem: Problem) -> Offers:
     if dtype == ir.FLOAT32:
         return
     requantizer = HeliumRequantizer.of(problem.node)
-    lines = LineBuffer.of(
-        problem.geometry, ir.limits(dtype)[0] if op.kind == "max" else op.zero_point
-    )
+    padding = ir.limits(dtype)[0] if op.kind == "max" else op.zero_point
+    lines = LineBuffer.of(problem.geometry, padding)
     g, (words, factors) = lines.geometry, requantizer.factors.shape
     if not requantizer.is_exact or (words and factors != g.y.outputs * g.x.outputs):
         return
-    bits = 8 * dtype.itemsize
+    bits = 8 * dtype.itemsize  # of a lane
     if op.kind == "sum":
         short = dtype == ir.INT8 and area <= _MOST_TAPS and requantizer.dtype != ir.INT32
         bits = 16 if short else 32
     vectors = -(-g.channels * bits // (8 * VECTOR))
     lines = lines.in_strips(problem.prices, vectors * (2 * area + _UNROLL))
-    kernel = HeliumPool(op, requantizer, lines, bits)
+    write = partial(_write, op, requantizer, lines, bits)
 
     def strip(part: Part, pixels: int) -> str:
         pixel = f"y * {part.geometry.x.outputs} + x{plus(part.geometry.first_pixel)}"
         first = f"factors + ({pixel}) * {words}" if words else 0
-        return f"{kernel.write(pixels).define(part.unit, 'window')}(band, {first}, to);"
+        return f"{write(pixels).define(part.unit, 'window')}(band, {first}, to);"
 
-    cost = kernel.write(lines.pixels).cost(lines.strips)
+    cost = write(lines.pixels).cost(lines.strips)
     constants = {"factors": requantizer.factors.T} if words else {}
     yield lines.offer(problem, "pool", f"{op.kind}_pool", cost, strip, constants=constants)
 
 
-@dataclass(frozen=True)
-class HeliumPool:
-    op: ir.Pool
-    requantizer: HeliumRequantizer
-    lines: LineBuffer
-    bits: int  # of a lane
+def _write(
+    op: ir.Pool, requantizer: HeliumRequantizer, lines: LineBuffer, bits: int, pixels: int
+) -> HeliumRoutine:
+    """The routine takes the lines, each pixel's factors and the output."""
+    g, asm = lines.geometry, HeliumRoutine()
+    source, factors, target = asm.arguments
+    source.aligned = lines.pixel % WORD == 0
+    lanes = 8 * VECTOR // bits
+    blocks, rest = divmod(g.channels, lanes)
+    # Innermost first, since the first register makes the cheapest loop.
+    looped = len(lines.taps) > _WRITTEN_OUT
+    loops = looped and g.x.kernel >= 2 * _UNROLL, looped and g.y.kernel > 1, blocks > 1, True
+    across, down, channels, columns = (asm.register() if needed else None for needed in loops)
 
-    def write(self, pixels: int) -> HeliumRoutine:
-        """The routine takes the lines, each pixel's factors and the output."""
-        lines, g = self.lines, self.lines.geometry
-        asm = HeliumRoutine()
-        source, factors, target = asm.arguments
-        source.aligned = lines.pixel % WORD == 0
-        lanes = 8 * VECTOR // self.bits
-        blocks, rest = divmod(g.channels, lanes)
-        # Innermost first, since the first register makes the cheapest loop.
-        looped = len(lines.taps) > _WRITTEN_OUT
-        loops = looped and g.x.kernel >= 2 * _UNROLL, looped and g.y.kernel > 1, blocks > 1, True
-        across, down, channels, columns = (asm.register() if needed else None for needed in loops)
-
-        def block(count: int) -> None:
-            total = None
-            if looped:
-                total = asm.splat(lines.padding * (self.op.kind == "max"), self.bits)
-            for _ in asm.repeat(g.y.kernel, down, 1 if looped else _WRITTEN_OUT):
-                for _ in asm.repeat(g.x.kernel, across, _UNROLL if looped else _WRITTEN_OUT):
-                    x = asm.load(source, 0, g.input.dtype, self.bits, predicated=count < lanes)
-                    if total:
-                        name = "vmax.s" if self.op.kind == "max" else "vadd.i"
-                        asm.emit(f"{name}{self.bits}", total, total, x)
-                        asm.release(x)
-                    total = total or x
-                    source.move(lines.steps[1])
-                source.move(lines.steps[0] - g.x.kernel * lines.steps[1])
-            source.move(count * g.input.dtype.itemsize - g.y.kernel * lines.steps[0])
-            assert total
-            result = total if self.op.kind == "max" else self.requantized(asm, total)
-            asm.store(result, target, 0, self.requantizer.dtype, self.bits, count < lanes)
-            target.move(count * self.requantizer.dtype.itemsize)
-
-        if rest:
-            asm.predicate(rest, self.bits)
-        for _ in asm.repeat(pixels, columns):
-            for _ in asm.repeat(blocks, channels):
-                block(lanes)
-            if rest:
-                block(rest)
-            source.move(lines.pitch - lines.pixel)
-            factors.move(WORD * len(self.requantizer.factors))
-        return asm
-
-    def requantized(self, asm: HeliumRoutine, total: str) -> str:
+    def requantized(total: str) -> str:
         halves = [total]
-        if self.bits == 16:
+        if bits == 16:
             halves = [asm.op(f"vmovl{half}.s16", total) for half in "bt"]
             asm.release(total)
-        for x in halves if self.op.zero_point else ():
-            asm.emit("vsub.i32", x, x, asm.scalar(self.op.zero_point * len(self.lines.taps)))
-        for row in range(len(self.requantizer.factors)):
-            factor = asm.broadcast(asm.arguments[1], WORD * row, ir.INT32)
+        for x in halves if op.zero_point else ():
+            asm.emit("vsub.i32", x, x, asm.scalar(op.zero_point * len(lines.taps)))
+        for row in range(len(requantizer.factors)):
+            factor = asm.broadcast(factors, WORD * row, ir.INT32)
             for x in halves:
-                self.requantizer.scale(asm, x, row, factor)
+                requantizer.scale(asm, x, row, factor)
             asm.release(factor)
-        return self.requantizer.results(asm, [halves])[0]
+        return requantizer.results(asm, [halves])[0]
+
+    def block(count: int) -> None:
+        total = None
+        if looped:
+            total = asm.splat(lines.padding * (op.kind == "max"), bits)
+        for _ in asm.repeat(g.y.kernel, down, 1 if looped else _WRITTEN_OUT):
+            for _ in asm.repeat(g.x.kernel, across, _UNROLL if looped else _WRITTEN_OUT):
+                x = asm.load(source, 0, g.input.dtype, bits, predicated=count < lanes)
+                if total:
+                    name = "vmax.s" if op.kind == "max" else "vadd.i"
+                    asm.emit(f"{name}{bits}", total, total, x)
+                    asm.release(x)
+                total = total or x
+                source.move(lines.steps[1])
+            source.move(lines.steps[0] - g.x.kernel * lines.steps[1])
+        source.move(count * g.input.dtype.itemsize - g.y.kernel * lines.steps[0])
+        assert total
+        result = total if op.kind == "max" else requantized(total)
+        asm.store(result, target, 0, requantizer.dtype, bits, count < lanes)
+        target.move(count * requantizer.dtype.itemsize)
+
+    if rest:
+        asm.predicate(rest, bits)
+    for _ in asm.repeat(pixels, columns):
+        for _ in asm.repeat(blocks, channels):
+            block(lanes)
+        if rest:
+            block(rest)
+        source.move(lines.pitch - lines.pixel)
+        factors.move(WORD * len(requantizer.factors))
+    return asm

@@ -23,14 +23,16 @@ _MOST_PIECES = 6
 
 @dataclass(frozen=True, eq=False)
 class Thumb1Requantizer:
-    """A channel's words are `span << width | pieces[-2]`, `pieces[-1]`, the lower pieces, and
-    then, if `signed`, its start. The caller's sums must be less their channel's start."""
+    """The caller subtracts a channel's start from its sums. The words of a channel are:
+
+    | span << width, with the second piece | top piece | any lower pieces | start, if `signed` |
+    """
 
     rescale: ir.Rescale
     starts: np.ndarray  # each channel's least sum that does not saturate
     spans: np.ndarray  # how many sums do not
-    width: int  # of each piece but the top one
-    pieces: int  # below the top one
+    width: int  # the bits in each piece of a multiplier but the top one
+    pieces: int  # how many lie below the top one
 
     @classmethod
     def of(cls, op: ir.Conv, dtype: np.dtype) -> "Thumb1Requantizer | None":
@@ -138,7 +140,7 @@ def saturate(
 
 
 def _first_sums(rescale: ir.Rescale, result: int, bound: int) -> np.ndarray:
-    """Each channel's least sum that gives `result` or more, of `-bound` to `bound + 1`."""
+    """Each channel's least sum that gives `result` or more, kept in `-bound` to `bound + 1`."""
     sums = []
     for multiplier, shift in zip(rescale.multiplier.tolist(), rescale.shift.tolist(), strict=True):
         product = 2 * (result - rescale.zero_point) - 1 << shift - 1
