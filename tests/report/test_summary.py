@@ -13,7 +13,7 @@ from torch import nn
 import quantport as qp
 from quantport import ir
 from quantport.report.budget import check_fit
-from quantport.report.page.drawing import boxes
+from quantport.report.page import boxes
 from quantport.report.summary import summarize
 from quantport.targets.interface import Buffer, Costs, LayerCost, Request, TensorSpec
 from support.quantized import Lambda

@@ -7,11 +7,11 @@ from platform import python_version
 
 from quantport.engines import tools_for
 from quantport.errors import QuantportError
-from quantport.report.text import table
 from quantport.targets import TARGETS
 from quantport.targets.cores import CORES
 from quantport.targets.extras import install_command, is_installed
 
+_WIDTH = max(map(len, TARGETS))
 _TARGETS = ("c, cortex-*", "tosa, ethos-*", "onnx", "executorch", "cadence")
 # For each form that a call can take, what each of these targets does with it.
 _FATES = {
@@ -25,7 +25,8 @@ _FATES = {
 
 def list_targets(_: Namespace) -> None:
     """List the targets."""
-    print(table([[name, target.summary] for name, target in TARGETS.items()], "<<"))
+    for name, target in TARGETS.items():
+        print(f"{name:{_WIDTH}}  {target.summary}")
 
 
 def list_operators(_: Namespace) -> None:
@@ -49,20 +50,21 @@ def doctor(_: Namespace) -> None:
     """Say which targets can be built and run here, and what the rest lack."""
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "torchao", "numpy"))
     print(f"{versions}, Python {python_version()}\n")
-    rows = [["Target", "Builds", "Runs", "With"]]
+    print(f"{'Target':{_WIDTH}}  Builds  Runs  With")
     lacking: dict[str, list[str]] = defaultdict(list)
     for name, target in TARGETS.items():
+        builds, tools, problem = "yes", "", None
         if target.extra and not is_installed(target.extra):
-            rows.append([name, "no", "no"])
-            lacking[f"Install the extra: {install_command(target.extra)}"].append(name)
+            builds, problem = "no", f"Install the extra: {install_command(target.extra)}"
+        elif target.extra:
+            tools = f"the {target.extra!r} extra"
         elif target.is_c:
             try:
-                rows.append([name, "yes", "yes", ", ".join(tools_for(CORES.get(name)))])
+                tools = ", ".join(tools_for(CORES.get(name)))
             except QuantportError as error:
-                rows.append([name, "yes", "no"])
-                lacking[str(error)].append(name)
-        else:
-            rows.append([name, "yes", "yes", f"the {target.extra!r} extra" if target.extra else ""])
-    print(table(rows, "<<<<"))
+                problem = str(error)
+        if problem:
+            lacking[problem].append(name)
+        print(f"{name:{_WIDTH}}  {builds:6}  {'no' if problem else 'yes':4}  {tools}".rstrip())
     for problem, names in lacking.items():
         print(f"\nFor {', '.join(names)}:\n  {problem}")

@@ -34,9 +34,8 @@ def to_device(given: Any, spec: TensorSpec) -> np.ndarray:
         if x.isnan().any():
             raise QuantportError(f"input {spec.name!r} holds NaN, which has no code. Remove it.")
         limits = torch.iinfo(spec.dtype)
-        x = (torch.round(x.float() * (1 / spec.scale)) + (spec.zero_point or 0)).clamp(
-            limits.min, limits.max
-        )
+        codes = torch.round(x.float() * (1 / spec.scale)) + (spec.zero_point or 0)
+        x = codes.clamp(limits.min, limits.max)
     elif not is_real and not torch.equal(x.to(spec.dtype).to(x.dtype), x):
         raise QuantportError(
             f"input {spec.name!r} does not fit {spec.dtype}. Keep it in that range."

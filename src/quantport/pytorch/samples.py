@@ -9,8 +9,15 @@ import torch
 from torch import Tensor
 
 from quantport.errors import QuantportError
-from quantport.formats.data import NUMPY_FORMATS, DataFormat
-from quantport.formats.samples import Inputs, Item, SampleReader, Samples, Slot
+from quantport.formats.samples import (
+    NUMPY_FORMATS,
+    DataFormat,
+    Inputs,
+    Item,
+    SampleReader,
+    Samples,
+    Slot,
+)
 from quantport.pytorch.compat import pytree
 
 __all__ = ["TENSORS", "Inputs", "Item", "Samples", "Slot", "as_tensor", "batches", "items"]

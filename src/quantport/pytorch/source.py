@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from quantport import ir
 from quantport.errors import QuantportError
-from quantport.pytorch.capture import capture, is_quantized, load
+from quantport.pytorch.capture import Program, capture, is_quantized, load
 from quantport.pytorch.compat import pytree
 from quantport.pytorch.conversion import decoded, encoded
 from quantport.pytorch.judge.checks import TorchJudge
@@ -48,24 +48,21 @@ class TorchSource:
         return pytree.tree_unflatten(outputs, self.program.exported.call_spec.out_spec)
 
     def judge(self, build: Build, float_model: Any) -> TorchJudge:
-        origin = self.origin if float_model is None else self._snapshot(float_model)
+        origin = self.origin if float_model is None else _snapshot(float_model, self.program)
         lowered = self.lowered if isinstance(build, IntegerBuild) else None
         return TorchJudge(build, self.program, lowered, origin)
 
-    def _snapshot(self, model: Any) -> Snapshot:
-        if isinstance(model, str | os.PathLike):
-            model = load(model)
-        if not isinstance(model, ExportedProgram):
-            if getattr(model, "training", False) and not isinstance(model, fx.GraphModule):
-                raise QuantportError(
-                    "the float model is in training mode. Call model.eval() first."
-                )
-            model = capture(model, self.program.original.example_inputs[0]).original
-        if is_quantized(model):
-            raise QuantportError(
-                "the float model is quantized. Give the model that it was made from."
-            )
-        return Snapshot.of(model)
+
+def _snapshot(model: Any, program: Program) -> Snapshot:
+    if isinstance(model, str | os.PathLike):
+        model = load(model)
+    if not isinstance(model, ExportedProgram):
+        if getattr(model, "training", False) and not isinstance(model, fx.GraphModule):
+            raise QuantportError("the float model is in training mode. Call model.eval() first.")
+        model = capture(model, program.original.example_inputs[0]).original
+    if is_quantized(model):
+        raise QuantportError("the float model is quantized. Give the model that it was made from.")
+    return Snapshot.of(model)
 
 
 def with_tensor_inputs(module: fx.GraphModule) -> fx.GraphModule:

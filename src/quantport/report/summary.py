@@ -1,8 +1,7 @@
 """What a build costs, as text, JSON and HTML."""
 
 import json
-import math
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,10 +82,11 @@ class Report:
         return "\n".join(filter(None, parts))
 
     def to_json(self) -> str:
-        facts = {"version": FORMAT_VERSION, **_plain(self)}
+        text = json.dumps({"version": FORMAT_VERSION, **vars(self)}, default=_plain)
+        facts = json.loads(text, parse_constant=lambda _: None)  # JSON has no infinity and no NaN
         if self.verification is not None:
             facts["verification"] = {"ok": self.verification.ok, **facts["verification"]}
-            del facts["verification"]["judge"]  # which this version of the format lacks
+            facts["verification"].pop("judge", None)  # which this version of the format lacks
         return json.dumps(facts, indent=2) + "\n"
 
     def to_html(self) -> str:
@@ -120,15 +120,6 @@ def summarize(build: Build, measure: bool = True) -> Report:
 
 
 def _plain(value: Any) -> Any:
-    """`value` in JSON's terms, which have no infinity."""
     if isinstance(value, TensorSpec):
-        value = value.describe()
-    elif is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in fields(value)}
-    elif isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return value.describe()
+    return value.item() if isinstance(value, np.generic) else vars(value)

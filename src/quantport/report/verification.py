@@ -76,9 +76,7 @@ class Advice:
         for name, value in self.options.items():
             yield f"{name}={value!r}"
             if name == "overrides":
-                yield shlex.join(
-                    x for pair in value.items() for x in ("--override", "=".join(pair))
-                )
+                yield " ".join(f"--override {shlex.quote('='.join(x))}" for x in value.items())
             else:
                 yield f"--{name} {value}"
 
@@ -119,10 +117,8 @@ class Verification:
     def __repr__(self) -> str:
         advice = []
         for each in self.advice:
-            advice += [
-                paragraph(each.text, "- "),
-                *(f"    {printable(x)}" for x in each.spellings()),
-            ]
+            advice.append(paragraph(each.text, "- "))
+            advice += [f"    {printable(spelling)}" for spelling in each.spellings()]
         parts = [
             paragraph(self.verdict()),
             table(self.output_rows(), "<>>>>>"),

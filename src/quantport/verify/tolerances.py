@@ -31,11 +31,9 @@ class LayerCheck:
         if results.is_integer:
             differ = f"{results.different:,} of its {results.count:,} integers differ"
             return differ if results.different > _TIES * results.count else None
-        negligible = NEGLIGIBLE * results.largest_value
+        negligible, typical = NEGLIGIBLE * results.largest_value, _RMS_STEPS * self.allowed
         if self.slack:
-            allowed = (
-                self.slack**2 * results.signal + (_RMS_STEPS * self.allowed) ** 2 * results.count
-            )
+            allowed = self.slack**2 * results.signal + typical**2 * results.count
             if self.slack == HIDDEN_ROUNDING:  # an unstable recurrence amplifies any rounding
                 allowed = max(allowed, quantizing_noise)
             snr = f"its signal-to-noise ratio is only {results.agreement().snr_db:.1f} dB"
@@ -44,10 +42,9 @@ class LayerCheck:
             return f"it is up to {difference_text(results.largest_difference, results.step)} off"
         if results.step and unrounded.count >= _LEAST_ELEMENTS:
             error = math.sqrt(unrounded.noise / unrounded.count)
-            if error > max(_RMS_STEPS * self.allowed, negligible):
-                return (
-                    f"it is typically {error / results.step:.1f} steps off, where rounding is 0.3"
-                )
+            if error > max(typical, negligible):
+                steps = error / results.step
+                return f"it is typically {steps:.1f} steps off, where rounding is 0.3"
         return None
 
 

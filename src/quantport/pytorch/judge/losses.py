@@ -38,7 +38,7 @@ def measure_losses(
 ) -> tuple[dict[QdqLayer, Loss], Calls]:
     """The losses, and the float model's outputs. Without `origin`, weights stay quantized."""
     floats = Counterparts(_in_state_of(program, origin), layers) if origin else None
-    unrounded, rounded = Unrounded(program, layers, floats), _Rounded(program, layers)
+    unrounded, rounded = Unrounded(program, layers, floats), Rounded(program, layers)
     draws = min(-(-_DRAWS // len(inputs)), _MOST_DRAWS_A_CALL)
     stride = max(len(inputs) // _DRAWS, 1)  # data is often sorted by class
     ideal = []
@@ -62,8 +62,8 @@ def measure_losses(
     return rounded.losses, ideal
 
 
-class _Rounded(Replay):
-    """The quantized graph as it is."""
+class Rounded(Replay):
+    """The quantized graph as it is, with a record of each layer's result and range."""
 
     def __init__(self, program: ExportedProgram, layers: Sequence[QdqLayer]) -> None:
         super().__init__(program)
@@ -117,18 +117,18 @@ class Counterparts(Replay):
             self.values[node] = result.clone()  # the next call may work in place
         return result
 
-    def nearest(self, layer: QdqLayer, estimate: Tensor) -> Tensor | None:
-        """The tensor of the last call that is closest to `estimate`, the layer's own result."""
+    def nearest(self, layer: QdqLayer, estimate: Tensor) -> Tensor:
+        """The last call's tensor closest to `estimate`, the layer's result, or else `estimate`."""
         distances = {
             node: float((self.values[node] - estimate).norm())
             for node in self.candidates.get(layer, ())
             if node in self.values and self.values[node].shape == estimate.shape
         }
         if not distances:
-            return None
+            return estimate
         best, size = min(distances, key=distances.__getitem__), float(estimate.norm())
         if distances[best] > _ALIKE * size and layer not in self.certain:
-            return None
+            return estimate
         if size:
             limit = _CONTENDING * distances[best] + _ALIKE * size
             self.candidates[layer] = [node for node in distances if distances[node] <= limit]
@@ -165,11 +165,13 @@ def _other_model(sign: str) -> QuantportError:
 
 
 class Unrounded(Replay):
+    """The quantized graph without rounding, each layer going on from the float model's result."""
+
     def __init__(
         self, program: ExportedProgram, layers: Sequence[QdqLayer], floats: Counterparts | None
     ) -> None:
         super().__init__(program)
-        self.floats = floats
+        self.nearest = floats.nearest if floats else lambda layer, estimate: estimate
         self.inner = {layer.quantize: layer for layer in layers if layer.quantize}
         self.outer = [layer for layer in layers if layer.is_output]
         self.unquantized = {x.result: x for x in layers if not (x.quantize or x.is_output)}
@@ -203,7 +205,7 @@ class Unrounded(Replay):
         else:
             result = super().run_node(node)
         if layer := self.unquantized.get(node):
-            ideal = self._counterpart(layer, result)
+            ideal = self.nearest(layer, result.detach())
             self._note(layer, result - ideal)
             result = self._joined(layer, result, ideal)
         if node in self.scores:
@@ -212,16 +214,12 @@ class Unrounded(Replay):
 
     def _unrounded(self, layer: QdqLayer, qparams: Rounding) -> Tensor:
         real = self.env[layer.result]
-        own, ideal = real.detach(), self._counterpart(layer, real)
+        own, ideal = real.detach(), self.nearest(layer, real.detach())
         steps = qparams.steps(own if layer.is_dynamic else ideal)
         clamped = steps.clamp(qparams.low - 0.5, qparams.high + 0.5)
         rounding = (steps.round().clamp(qparams.low, qparams.high) - clamped) * qparams.scale
         self._note(layer, own - ideal, rounding, (clamped - steps) * qparams.scale)
         return qparams.steps(self._joined(layer, real, ideal)).float()
-
-    def _counterpart(self, layer: QdqLayer, real: Tensor) -> Tensor:
-        found = self.floats.nearest(layer, real.detach()) if self.floats else None
-        return real.detach() if found is None else found
 
     def _joined(self, layer: QdqLayer, real: Tensor, ideal: Tensor) -> Tensor:
         """The values of `ideal`, with the gradient of `real`."""

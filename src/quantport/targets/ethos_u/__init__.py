@@ -1,16 +1,19 @@
 """The Ethos-U targets: TOSA, compiled by Vela into one command stream.
 
-`rules` adds what an NPU needs to the rewrites of the `tosa` target. `vela` runs the compiler,
-`firmware` writes its result as C, and `pytorch.exporters.ethos_u` as a .pte. Calling the model
-runs the graph that Vela was given on the TOSA reference model.
+`rules` adds what an NPU needs to the rewrites of the `tosa` target, `vela` runs the compiler, and
+`pytorch.exporters.ethos_u` writes the .pte. The TOSA reference model runs the graph that Vela got.
 """
 
 import math
 from dataclasses import replace
+from pathlib import Path
+
+import jinja2
+import numpy as np
 
 from quantport import ir
+from quantport.codegen.syntax import ctype, quoted
 from quantport.errors import QuantportError
-from quantport.targets.ethos_u.firmware import c_files
 from quantport.targets.ethos_u.rules import U55_RULES, U55_SWEEPS, U85_RULES, U85_SWEEPS
 from quantport.targets.ethos_u.vela import Compiled, Configuration, configure, family, run_vela
 from quantport.targets.extras import require_extra
@@ -19,6 +22,16 @@ from quantport.targets.tosa import TosaBuild
 from quantport.targets.tosa.operator_rules import QUANTIZE
 from quantport.targets.tosa.rewriter import legalize
 from quantport.targets.tosa.translation import Translation
+
+BYTES_PER_LINE = 16
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    keep_trailing_newline=True,
+)
+_TEMPLATES.filters.update(ctype=ctype, quoted=quoted, real=lambda value: f"{np.float32(value)!s}f")
 
 
 def legalize_for(accelerator: str, graph: ir.Graph) -> ir.Graph:
@@ -64,10 +77,25 @@ class EthosUBuild(TosaBuild):
             program = ethos_u.program(self.graph, self.legal, self.request.target, self.compiled)
         return {
             **super().files(),
-            **c_files(self.name, self.graph, self.legal, self.configuration, self.compiled),
+            **self._c_files(),
             f"{self.name}.pte": program,
             f"{self.name}.vela.log": self.compiled.log,
         }
+
+    def _c_files(self) -> dict[str, bytes]:
+        """Vela's result as C arrays, and a header that states the buffers."""
+        name, graph, compiled = self.name, self.graph, self.compiled
+        read = dict(zip(self.legal.sources, compiled.inputs, strict=True))
+        ports = {
+            "input": [(port, read.get(port.tensor)) for port in graph.inputs],
+            "output": list(zip(graph.outputs, compiled.outputs, strict=True)),
+        }
+        arrays = {"commands": _lines(compiled.commands), "weights": _lines(compiled.weights)}
+        header = _TEMPLATES.get_template("model.h.j2").render(
+            name=name, configuration=self.configuration, compiled=compiled, ports=ports
+        )
+        source = _TEMPLATES.get_template("model.c.j2").render(name=name, arrays=arrays)
+        return {f"{name}.h": header.encode(), f"{name}.c": source.encode()}
 
     def costs(self, measure: bool) -> Costs:
         compiled, (accelerator, _, system, mode) = self.compiled, self.configuration
@@ -88,6 +116,12 @@ class EthosUBuild(TosaBuild):
         ]
         flash = len(compiled.commands) + len(compiled.weights)
         return Costs(method, layers, flash, compiled.sram, cycles=compiled.cycles)
+
+
+def _lines(data: bytes) -> list[str]:
+    data = data or bytes(1)  # C has no empty arrays
+    starts = range(0, len(data), BYTES_PER_LINE)
+    return ["0x" + data[i : i + BYTES_PER_LINE].hex(",").replace(",", ", 0x") for i in starts]
 
 
 build = EthosUBuild.of
