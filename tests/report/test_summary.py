@@ -15,6 +15,7 @@ from quantport import ir
 from quantport.report.budget import check_fit
 from quantport.report.page import boxes
 from quantport.report.summary import summarize
+from quantport.report.verification import Departure
 from quantport.targets.interface import Buffer, Costs, LayerCost, Request, TensorSpec
 from support.quantized import Lambda
 
@@ -174,6 +175,13 @@ def test_saved_reports_hold_the_latest_verification(tmp_path):
     texts = Page((tmp_path / "report.html").read_text()).texts
     assert result.verdict() in texts
     assert all(f"{layer.share:.1%}" in texts for layer in result.costliest)
+
+
+def test_the_page_shows_the_layers_after_a_mismatch_too():
+    result = replace(residual().verify(IMAGES), departure=Departure("stem", "It is wrong."))
+    texts = Page(replace(residual().report(), verification=result).to_html()).texts
+    assert result.verdict().startswith("MISMATCH") and result.verdict() in texts
+    assert f"{result.costliest[0].share:.1%}" in texts
 
 
 def test_limits_are_exact_and_name_what_takes_the_room():

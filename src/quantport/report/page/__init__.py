@@ -32,7 +32,7 @@ def render(report: Any) -> str:
 
 def _rows(report: Any) -> Iterator[dict[str, Any]]:
     """Each block of the graph, with the sums over its steps and its part of the verification."""
-    layers = report.verification.layers if report.verification else ()
+    layers = report.verification.layers if report.verification is not None else ()
     keys = [column.key for column in report.columns()]
     checked = assign([layer.name for layer in layers], [block.name for block in report.graph])
     for block, indices in zip(report.graph, checked, strict=True):
