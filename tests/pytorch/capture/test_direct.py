@@ -89,14 +89,13 @@ def test_a_quantized_model_with_a_free_batch_size():
 
 def test_unused_calls_and_weights_and_results_that_repeat():
     def forward(m, x):
-        x.relu()
+        x.relu(), torch.rand_like(x), m.lstm(x)
         y = m.used(x.relu() + torch.arange(4))
         return y, y, x
 
     x = torch.randn(2, 4)
-    assert_as_pytorch(
-        graph_module(Lambda(forward, used=nn.Linear(4, 2), idle=nn.Linear(1, 1)), x), x
-    )
+    model = Lambda(forward, used=nn.Linear(4, 2), idle=nn.Linear(1, 1), lstm=nn.LSTM(4, 2))
+    assert_as_pytorch(graph_module(model, x), x)
 
 
 def write_through_view(m, x):

@@ -122,7 +122,8 @@ class _CallRecorder(fx.Interpreter, compat.TorchDispatchMode):
             leaves, structure = pytree.tree_flatten(self.run(*map(self._fakes.get, args)))
         results = [self._nodes[leaf] for leaf in leaves]
         self.recorded.output(tuple(results))
-        self.recorded.eliminate_dead_code()
+        # Left to itself, fx would keep an unused call that may draw random numbers, as LSTMs do.
+        self.recorded.eliminate_dead_code(lambda node: node.op != "call_function")
         _require(len({node.name for node in self.recorded.nodes}) == len(self.recorded.nodes))
         return results, structure
 
