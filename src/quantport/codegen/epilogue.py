@@ -1,9 +1,6 @@
 """The epilogue of a kernel: the width of its accumulators, and their requantization in C."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Self
 
 import numpy as np
 
@@ -12,91 +9,65 @@ from quantport.codegen.integers import CommonShift, Integer, rescaled, widely_re
 from quantport.codegen.syntax import ctype
 
 
-@dataclass(frozen=True, eq=False)
 class Epilogue:
-    rescale: ir.Rescale | None
-    dtype: np.dtype  # of the result
-    bound: int  # of the sum's magnitude
+    """Picks the cheapest exact form of a node's requantization. `apply` reads `constants`."""
 
-    @classmethod
-    def of(cls, node: ir.Node) -> Self:
-        op, x, bound = node.op, node.inputs[0], 2**31 - 1
-        if isinstance(op, ir.Conv):
-            bound = 0 if x.dtype == ir.FLOAT32 else op.bound(x.dtype)
-        elif isinstance(op, ir.MatMul):
-            bound = 2**30 * x.shape[2] if x.dtype == ir.INT16 else min(255**2 * x.shape[2], bound)
-        elif isinstance(op, ir.Pool):
-            bound = min(math.prod(op.window.kernel) * (256**x.dtype.itemsize - 1), bound)
-        return cls(vars(op)["rescale"], node.output.dtype, bound)
+    def __init__(self, node: ir.Node) -> None:
+        self.rescale: ir.Rescale | None = vars(node.op)["rescale"]
+        self.dtype, self.bound = node.output.dtype, _bound(node)
+        sums = ir.INT32 if self.bound < 2**31 else np.dtype(np.int64)
+        self.accumulator = ir.FLOAT32 if self.dtype == ir.FLOAT32 else sums
+        self.wide = self.accumulator != ir.INT32
+        self.uniform: tuple[int, int] | None = None  # the multiplier and shift that all share
+        self.common: CommonShift | None = None  # a form with one shift for all
+        self.lifted: CommonShift | None = None  # the same, after a left shift for each channel
+        self.constants: dict[str, np.ndarray] = {}
+        if self.rescale:
+            self._choose(self.rescale.multiplier, self.rescale.shift, self.rescale.zero_point)
 
-    @property
-    def wide(self) -> bool:
-        """Whether the sums are anything but int32."""
-        return self.accumulator != ir.INT32
-
-    @property
-    def accumulator(self) -> np.dtype:
-        if self.dtype == ir.FLOAT32:
-            return ir.FLOAT32
-        return ir.INT32 if self.bound < 2**31 else np.dtype(np.int64)
-
-    @cached_property
-    def common(self) -> CommonShift | None:
-        """The requantization with one shift for all channels, if it has such a form."""
-        if self.rescale is None or self.wide:
-            return None
-        return CommonShift.of(self.rescale.multiplier, self.rescale.shift, self.rescale.zero_point)
-
-    @property
-    def constants(self) -> dict[str, np.ndarray]:
-        """The arrays that `apply` reads."""
-        if self.rescale is None or self.uniform:
-            return {}
-        if common := self.common:
-            return {"multipliers": common.multipliers}
-        if lifted := self._lifted:
-            return {"multipliers": lifted[0].multipliers, "lifts": lifted[1].astype(np.uint8)}
-        return {
-            "multipliers": self.rescale.multiplier.astype(np.int32),
-            "shifts": self.rescale.shift.astype(np.uint8),
-        }
+    def _choose(self, multiplier: np.ndarray, shift: np.ndarray, zero_point: int) -> None:
+        self.common = None if self.wide else CommonShift.of(multiplier, shift, zero_point)
+        lifts = max(shift.max(), 33) - shift
+        self.lifted_bound = max(self.bound, 1) << int(lifts.max())
+        lifted = CommonShift.of(multiplier, shift + lifts, zero_point)
+        if not (np.ptp(multiplier) or np.ptp(shift)):
+            self.uniform = int(multiplier.flat[0]), int(shift.flat[0])
+        elif self.common:
+            self.constants = {"multipliers": self.common.multipliers}
+        elif lifted and self.lifted_bound < 2**31:
+            self.lifted = lifted
+            self.constants = {"multipliers": lifted.multipliers, "lifts": lifts.astype(np.uint8)}
+        else:
+            multipliers, shifts = multiplier.astype(np.int32), shift.astype(np.uint8)
+            self.constants = {"multipliers": multipliers, "shifts": shifts}
 
     def apply(self, total: str, index: str = "0") -> str:
-        """The result for the sum `total`, by the multiplier at `index`."""
+        """C for the result of the sum `total`, by the multiplier at `index`."""
         if self.rescale is None:
             return total
         rescale, x = self.rescale, Integer(total, -self.bound, self.bound)
+        if self.lifted:
+            text = f"(int32_t)((uint32_t){total} << lifts[{index}])"
+            x = Integer(text, -self.lifted_bound, self.lifted_bound)
         if self.uniform:
             value = rescaled(x, *self.uniform, rescale)
-        elif common := self.common:
-            value = common.apply(x, f"multipliers[{index}]").clamped(rescale.low, rescale.high)
-        elif lifted := self._lifted:
-            common, lifts = lifted
-            most = self.bound << int(lifts.max())
-            x = Integer(f"(int32_t)((uint32_t){total} << lifts[{index}])", -most, most)
+        elif common := self.common or self.lifted:
             value = common.apply(x, f"multipliers[{index}]").clamped(rescale.low, rescale.high)
         else:
             value = widely_rescaled(x, f"multipliers[{index}]", f"shifts[{index}]", rescale)
         return f"({ctype(self.dtype)}){value}"
 
-    @property
-    def _lifted(self) -> tuple[CommonShift, np.ndarray] | None:
-        """The fast form for sums that are first shifted left, each by its own amount."""
-        assert self.rescale
-        multiplier, shift = self.rescale.multiplier, self.rescale.shift
-        lifts = max(shift.max(), 33) - shift
-        common = CommonShift.of(multiplier, shift + lifts, self.rescale.zero_point)
-        return (
-            (common, lifts) if common and max(self.bound, 1) << int(lifts.max()) < 2**31 else None
-        )
 
-    @cached_property
-    def uniform(self) -> tuple[int, int] | None:
-        """The multiplier and the shift, if all elements share them."""
-        rescale = self.rescale
-        if rescale is None or np.ptp(rescale.multiplier) or np.ptp(rescale.shift):
-            return None
-        return int(rescale.multiplier.flat[0]), int(rescale.shift.flat[0])
+def _bound(node: ir.Node) -> int:
+    """No sum of the node has a larger magnitude."""
+    op, x, most = node.op, node.inputs[0], 2**31 - 1
+    if isinstance(op, ir.Conv):
+        return 0 if x.dtype == ir.FLOAT32 else op.bound(x.dtype)
+    if isinstance(op, ir.MatMul):
+        return 2**30 * x.shape[2] if x.dtype == ir.INT16 else min(255**2 * x.shape[2], most)
+    if isinstance(op, ir.Pool):
+        return min(math.prod(op.window.kernel) * (256**x.dtype.itemsize - 1), most)
+    return most
 
 
 def folded_bias(op: ir.Conv) -> np.ndarray:

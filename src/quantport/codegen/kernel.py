@@ -37,11 +37,11 @@ class Problem:
 
     @cached_property
     def geometry(self) -> Geometry:
-        return Geometry.of(self.node)
+        return Geometry(self.node)
 
     @cached_property
     def epilogue(self) -> Epilogue:
-        return Epilogue.of(self.node)
+        return Epilogue(self.node)
 
     @cached_property
     def in_nibbles(self) -> bool:

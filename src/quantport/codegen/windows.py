@@ -45,59 +45,31 @@ class Axis:
         return tuple(np.clip(end - self.before, 0, self.size - 1) for end in (low, high))
 
 
-@dataclass(frozen=True)
 class Geometry:
-    node: ir.Node
-    batch: int
-    y: Axis
-    x: Axis
+    """Where the window is a single pixel, the geometry is flat: all pixels count as one row."""
 
-    is_flat: bool  # the window is a single pixel, so all pixels count as one row
-    first_pixel: int = 0  # of a cropped output, within an image of the whole one
-
-    @classmethod
-    def of(cls, node: ir.Node, may_flatten: bool = True) -> "Geometry":
+    def __init__(self, node: ir.Node, may_flatten: bool = True, first_pixel: int = 0) -> None:
+        """`first_pixel` is where a cropped output starts in an image of the whole one."""
         source, result, window = node.inputs[0], node.output, vars(node.op)["window"]
-        if may_flatten and window == replace(ir.Window(), dilation=window.dilation):
-            pixels = math.prod(source.shape[:3])
-            return cls(node, 1, Axis(1, 1), Axis(pixels, pixels), True)
-        before = [padding[0] for padding in window.padding]
-        steps = window.kernel, window.stride, window.dilation
-        y, x = map(Axis, source.shape[1:3], result.shape[1:3], *steps, before)
-        return cls(node, source.shape[0], y, x, False)
+        self.node, self.input, self.output, self.first_pixel = node, source, result, first_pixel
+        self.channels, self.output_channels = source.shape[3], result.shape[3]
+        self.pixels = math.prod(result.shape[:3])  # of the output
+        self.is_flat = may_flatten and window == replace(ir.Window(), dilation=window.dilation)
+        if self.is_flat:
+            self.batch, self.y, self.x = 1, Axis(1, 1), Axis(self.pixels, self.pixels)
+        else:
+            steps = window.kernel, window.stride, window.dilation, [x for x, _ in window.padding]
+            self.batch = source.shape[0]
+            self.y, self.x = map(Axis, source.shape[1:3], result.shape[1:3], *steps)
+        # C for the place of pixel (`y`, `x`) in its image. A flat `x` runs through all images.
+        area = math.prod(result.shape[1:3])
+        self.pixel_index = f"(y * {self.x.outputs} + x) % {area}{plus(first_pixel)}"
 
     def crop(self, rows: Rows) -> "Geometry":
         if rows is None or (axis := row_axis(self.node)) is None:
             return self
         first = rows.start * (0, self.output.shape[2], 1)[axis]
-        return replace(self.of(crop(self.node, rows), self.is_flat), first_pixel=first)
-
-    @property
-    def input(self) -> ir.Tensor:
-        return self.node.inputs[0]
-
-    @property
-    def output(self) -> ir.Tensor:
-        return self.node.output
-
-    @property
-    def channels(self) -> int:
-        return self.input.shape[3]
-
-    @property
-    def output_channels(self) -> int:
-        return self.output.shape[3]
-
-    @property
-    def pixels(self) -> int:
-        """The number of output pixels."""
-        return self.batch * self.y.outputs * self.x.outputs
-
-    @property
-    def pixel_index(self) -> str:
-        """C for the place of pixel (`y`, `x`) in its image. A flat `x` runs through all images."""
-        area = math.prod(self.output.shape[1:3])
-        return f"(y * {self.x.outputs} + x) % {area}{plus(self.first_pixel)}"
+        return Geometry(crop(self.node, rows), self.is_flat, first)
 
     def overlaps(self, strip: int = 1, *, buffered: bool = False) -> list[Overlap]:
         """Where the output may lie, for a kernel that loops with `each_strip` of windows.c.j2.
@@ -137,9 +109,6 @@ def column_as_row(node: ir.Node) -> ir.Node:
     if not isinstance(op, ir.Conv) or node.inputs[0].shape[2] > 1 or any(op.window.padding[1]):
         return node
     window = ir.Window(*(pair[::-1] for pair in astuple(op.window)))
-    x, y = (
-        ir.Tensor((t.shape[0], 1, *t.shape[1::2]), t.dtype) for t in (*node.inputs, node.output)
-    )
-    return ir.Node(
-        replace(op, weight=op.weight.swapaxes(1, 2), window=window), (x,), (y,), node.layer
-    )
+    op = replace(op, weight=op.weight.swapaxes(1, 2), window=window)
+    x, y = (ir.Tensor((t.shape[0], 1, *t.shape[1::2]), t.dtype) for t in node.inputs + node.outputs)
+    return ir.Node(op, (x,), (y,), node.layer)

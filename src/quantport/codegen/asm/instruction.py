@@ -66,6 +66,5 @@ class Instruction:
 
     def conflicts(self, other: "Instruction") -> bool:
         """Whether swapping the two could change a result."""
-        return any(x in other.reads or x in other.writes for x in self.writes) or any(
-            x in self.reads for x in other.writes
-        )
+        overwrites = any(x in other.reads or x in other.writes for x in self.writes)
+        return overwrites or any(x in self.reads for x in other.writes)

@@ -21,8 +21,8 @@ Each channel has a record, a word to a cell. From its low byte, a row of three i
     | bias | row 0 | row 1 | row 2 | multiplier |
 """
 
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from dataclasses import replace
+from functools import cache
 from itertools import product
 from typing import NamedTuple
 
@@ -38,7 +38,7 @@ from quantport.codegen.kernel import Candidate, Offers, Part, Problem
 from quantport.codegen.kernels.dsp.requantize import DspRequantizer
 from quantport.codegen.memory import Overlap
 from quantport.codegen.weights import ChannelRecords
-from quantport.codegen.windows import Axis
+from quantport.codegen.windows import Geometry
 
 _MOST_SUMS = 8
 _WIDEST_PIECE = 16  # taps of a kernel's row that are unrolled
@@ -63,80 +63,49 @@ def depthwise(op: ir.Conv, problem: Problem) -> Offers:
     g = problem.geometry
     if not (1 < op.groups == g.channels and (requantizer := DspRequantizer.of(problem))):
         return
-    sizes = g.channels, g.output_channels, g.input.dtype.itemsize
-    kernel = DspDepthwise(g.y, g.x, *sizes, requantizer, problem.shared)
+    kernel = DspDepthwise(g, requantizer, problem.shared)
+    routine = kernel.tuned(problem.prices)
     factors = requantizer.table(problem.epilogue, len(op.weight))
     parameters = np.column_stack([folded_bias(op).astype("<u4"), factors])
     records = ChannelRecords(kernel.pack(op.weight[..., 0]), parameters, problem.shared)
-    calls = g.batch * g.channels // kernel.planes
 
     def write(part: Part) -> str:
-        cropped = replace(kernel, y=part.geometry.y, x=part.geometry.x)
-        routine = _tuned(cropped, calls, problem.prices).define(part.unit, "planes")
-        values = {"routine": routine, "records": records, "plane_words": cropped.nbytes // 4}
+        cropped = DspDepthwise(part.geometry, requantizer, problem.shared)
+        code = routine if part.geometry is g else cropped.tuned(problem.prices)
+        name = code.define(part.unit, "planes")
+        values = {"routine": name, "records": records, "plane_words": cropped.nbytes // 4}
         return part.render("dsp/depthwise.c.j2", **values)
 
     in_place = (g.channels, g.input.dtype) == (g.output_channels, g.output.dtype)
     in_place &= g.batch == 1 or g.output.size <= g.input.size
     scratch = kernel.nbytes + 4 * records.words * kernel.multiplier * problem.shared
-    cost = _tuned(kernel, calls, problem.prices).cost(calls)
+    cost = routine.cost(kernel.calls)
     needs = records.constants, scratch, [Overlap()] * in_place
     yield Candidate(problem, "dsp.depthwise", "depthwise", cost, write, *needs)
 
 
-@dataclass(frozen=True)
 class DspDepthwise:
     """The routine takes an image, the records, the output and the plane."""
 
-    y: Axis
-    x: Axis
-    channels: int
-    output_channels: int
-    itemsize: int  # of the input
-    requantizer: DspRequantizer
-    shared: bool
-
-    @property
-    def planes(self) -> int:
-        """The input channels of one call. With shared weights, C joins each record in between."""
-        return 1 if self.shared else self.channels
-
-    @property
-    def multiplier(self) -> int:
-        return self.output_channels // self.channels
-
-    @cached_property
-    def pitch(self) -> int:
-        """The bytes in a row of the plane."""
-        x = replace(self.x, kernel=self.pieces * self.taps)
-        return (x.extent(x.outputs) + 1) // 2 * 4
-
-    @property
-    def nbytes(self) -> int:
-        return self.y.extent(self.y.outputs) * self.pitch
-
-    @cached_property
-    def taps(self) -> int:
-        """A long row of the kernel is cut into pieces of so many taps. Zeros fill the last."""
-        kernel = self.x.kernel
-        if kernel <= _WIDEST_PIECE:
-            return kernel
-        return min(range(_WIDEST_PIECE, _WIDEST_PIECE // 2, -2), key=lambda taps: -kernel % taps)
-
-    @property
-    def pieces(self) -> int:
-        return -(-self.x.kernel // self.taps)
-
-    @cached_property
-    def pairs(self) -> range:
-        """The first tap of each pair of weights. If a window may start on an odd column, any."""
-        odd_starts = self.shared or (self.x.stride % 2 and self.x.dilation == 1)
-        return range(self.taps - 1) if odd_starts and self.taps > 1 else range(0, self.taps, 2)
-
-    @property
-    def copied(self) -> list[int]:
-        """How many rows and columns of the input some window reads."""
-        return [max(min(a.size, a.extent(a.outputs) - a.before), 0) for a in (self.y, self.x)]
+    def __init__(self, g: Geometry, requantizer: DspRequantizer, shared: bool) -> None:
+        self.y, self.x = y, x = g.y, g.x
+        self.requantizer, self.itemsize = requantizer, g.input.dtype.itemsize
+        self.channels, self.multiplier = g.channels, g.output_channels // g.channels
+        self.planes = 1 if shared else g.channels  # in a call. C joins shared records in between.
+        self.calls = g.batch * g.channels // self.planes
+        # A long row of the kernel is cut into pieces of so many taps. Zeros fill the last.
+        widths = range(_WIDEST_PIECE, _WIDEST_PIECE // 2, -2)
+        least_waste = min(widths, key=lambda taps: -x.kernel % taps)
+        self.taps = x.kernel if x.kernel <= _WIDEST_PIECE else least_waste
+        self.pieces = -(-x.kernel // self.taps)
+        # The first tap of each pair of weights. If a window may start on an odd column, any is.
+        odd_starts = self.taps > 1 and (shared or (x.stride % 2 and x.dilation == 1))
+        self.pairs = range(self.taps - 1) if odd_starts else range(0, self.taps, 2)
+        columns = replace(x, kernel=self.pieces * self.taps).extent(x.outputs)
+        self.pitch = (columns + 1) // 2 * 4  # the bytes in a row of the plane
+        self.nbytes = y.extent(y.outputs) * self.pitch
+        # How many rows and columns of the input some window reads.
+        self.copied = [max(min(a.size, a.extent(a.outputs) - a.before), 0) for a in (y, x)]
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
         """A row for each channel, with two pairs of weights in each word."""
@@ -152,7 +121,7 @@ class DspDepthwise:
         image, output = asm.save(asm.arguments[0]), asm.save(asm.arguments[2])
         slots = {n: asm.save(asm.constant(n)) for n in requantizer.constants}
         record = 4 * (1 + requantizer.words + self.y.kernel * self.pieces * len(self.pairs[::2]))
-        pixel = self.output_channels * requantizer.itemsize
+        pixel = self.channels * self.multiplier * requantizer.itemsize
 
         def row_of_tiles(rows: int, to: Pointer) -> None:
             whole, rest = divmod(self.x.outputs, tile.columns)
@@ -251,8 +220,8 @@ class DspDepthwise:
                 tap += 1 + both
         return [dict(sorted(by_word.items())) for by_word in work]
 
-    def estimate(self, tile: DepthwiseTile, calls: int) -> Cost:
-        """About what `write(tile).cost(calls)` gives, from counts of instructions."""
+    def estimate(self, tile: DepthwiseTile) -> Cost:
+        """About what `write(tile).cost` gives, from counts of instructions."""
         (rows, columns), y, x = self.copied, self.y, self.x
         unrolled = min(tile.copies, columns) * max(tile.copies // max(columns, 1), 1)
         written = unrolled + columns % tile.copies * (columns > tile.copies)
@@ -272,7 +241,17 @@ class DspDepthwise:
             blocks.append(
                 (self.planes * self.multiplier * down * across, cycles, size + 4 * storing)
             )
-        return DspRoutine.cost_of([*blocks, (self.planes, 30, 100)], calls)
+        return DspRoutine.cost_of([*blocks, (self.planes, 30, 100)], self.calls)
+
+    def tuned(self, prices: Prices) -> DspRoutine:
+        write, y, x = cache(self.write), self.y, self.x
+        cost = cache(lambda tile: write(tile).cost(self.calls))
+        # Each tile of a row must start on a word of the plane.
+        shapes = [(1, n) for n in range(1, min(x.outputs, _MOST_SUMS + 1)) if n * x.stride % 2 == 0]
+        shapes += [(n, x.outputs) for n in range(1, min(_MOST_SUMS // x.outputs, y.outputs) + 1)]
+        tiles = [DepthwiseTile(*shape, unroll) for shape in shapes for unroll in (1, y.kernel)]
+        tile = prices.cheapest_built(tiles, self.estimate, cost, _MARGIN)
+        return write(prices.cheapest((tile._replace(copies=n) for n in _COPIES), cost))
 
 
 def _parts(size: int, tile: int) -> list[tuple[int, int]]:
@@ -288,16 +267,3 @@ def _next_channel(asm: DspRoutine, slot: int, step: int) -> Pointer:
     asm.save(pointer.register, slot)
     pointer.move(-step)
     return pointer
-
-
-@lru_cache(maxsize=64)
-def _tuned(kernel: DspDepthwise, calls: int, prices: Prices) -> DspRoutine:
-    write, width = lru_cache(kernel.write), kernel.x.outputs
-    # Each tile of a row must start on a word of the plane.
-    shapes = [(1, n) for n in range(1, min(width, _MOST_SUMS + 1)) if n * kernel.x.stride % 2 == 0]
-    shapes += [(n, width) for n in range(1, min(_MOST_SUMS // width, kernel.y.outputs) + 1)]
-    tiles = [DepthwiseTile(*shape, unroll) for shape in shapes for unroll in (1, kernel.y.kernel)]
-    cost = lru_cache(lambda tile: write(tile).cost(calls))
-    tile = prices.cheapest_built(tiles, lambda x: kernel.estimate(x, calls), cost, _MARGIN)
-    tiles = [tile._replace(copies=copies) for copies in _COPIES]
-    return write(prices.cheapest(tiles, cost))

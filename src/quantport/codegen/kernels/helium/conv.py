@@ -1,7 +1,6 @@
 """Convolutions and dense layers: the GEMM of gemm.py, on a line buffer or on im2col patches."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,23 +17,35 @@ _CYCLES_PER_STEP, _CYCLES_PER_OUTPUT, _CYCLES_PER_BLOCK, _CYCLES_PER_CALL = 2, 3
 
 
 def conv(op: ir.Conv, problem: Problem) -> Offers:
-    requantizer = HeliumRequantizer.of(problem.node)
+    requantizer = HeliumRequantizer(problem.node)
     # Only if each tap is whole vectors do both ways, on any shape, pack the weights alike.
     whole_vectors = op.weight.shape[3] * problem.input.dtype.itemsize % VECTOR == 0
     for im2col in (False, True) if requantizer.is_exact else ():
-        lines = LineBuffer.of(problem.geometry, op.zero_point, slack=im2col)
+        lines = LineBuffer(problem.geometry, op.zero_point, slack=im2col)
         kernel = HeliumConv(op, lines, im2col).in_strips(problem)
         if kernel.patches and (im2col or whole_vectors or not problem.shared):
             yield kernel.candidate(kernel.patches, requantizer, problem)
 
 
-@dataclass(frozen=True)
 class HeliumConv:
     """With `im2col`, each window is first copied to one run, so that short runs fill vectors."""
 
-    op: ir.Conv
-    lines: LineBuffer
-    im2col: bool
+    def __init__(self, op: ir.Conv, lines: LineBuffer, im2col: bool) -> None:
+        self.op, self.lines, self.im2col = op, lines, im2col
+        self.outputs, self.group_bytes = len(op.weight) // op.groups, lines.pixel // op.groups
+        taps, dtype = lines.taps, lines.geometry.input.dtype
+        # A run is adjacent taps: the whole window, a row of it, or a single tap.
+        counts = len(taps), op.window.kernel[1], 1
+        count = next(n for n in counts if all(np.diff(taps[:n]) == self.group_bytes))
+        self.runs, self.run_bytes = taps[::count], self.group_bytes * count
+        self.patch_bytes = size = -(-self.group_bytes * len(taps) // VECTOR) * VECTOR
+
+        self.patches: PatchLayout | None = None  # the GEMM takes only evenly spaced runs
+        if im2col:
+            self.patches = PatchLayout(dtype, size, size // dtype.itemsize, aligned=True)
+        elif len(spacings := set(np.diff(self.runs).tolist()) or {0}) == 1:
+            runs = self.run_bytes // dtype.itemsize, len(self.runs), min(spacings)
+            self.patches = PatchLayout(dtype, lines.pitch, *runs, self.group_bytes % WORD == 0)
 
     def in_strips(self, problem: Problem) -> "HeliumConv":
         vectors = len(self.runs) * -(-self.run_bytes // VECTOR)
@@ -42,45 +53,8 @@ class HeliumConv:
         per_pixel = len(self.op.weight) * (steps * _CYCLES_PER_STEP + _CYCLES_PER_OUTPUT)
         per_strip = self.op.groups * (_CYCLES_PER_CALL + self.outputs / LANES * _CYCLES_PER_BLOCK)
         ram = self.patch_bytes * self.im2col
-        return replace(self, lines=self.lines.in_strips(problem.prices, per_pixel, per_strip, ram))
-
-    @property
-    def outputs(self) -> int:
-        """The output channels of a group."""
-        return len(self.op.weight) // self.op.groups
-
-    @property
-    def group_bytes(self) -> int:
-        return self.lines.pixel // self.op.groups
-
-    @cached_property
-    def runs(self) -> list[int]:
-        """Where each stretch of adjacent taps starts."""
-        taps, width = self.lines.taps, self.lines.geometry.x.kernel
-        for count in len(taps), width:
-            if all(np.diff(taps[:count]) == self.group_bytes):
-                return taps[::count]
-        return taps
-
-    @property
-    def run_bytes(self) -> int:
-        return self.group_bytes * len(self.lines.taps) // len(self.runs)
-
-    @property
-    def patch_bytes(self) -> int:
-        return -(-self.run_bytes * len(self.runs) // VECTOR) * VECTOR
-
-    @property
-    def patches(self) -> PatchLayout | None:
-        """None if the runs are not evenly spaced."""
-        dtype, size = self.lines.geometry.input.dtype, self.patch_bytes
-        if self.im2col:
-            return PatchLayout(dtype, size, size // dtype.itemsize, aligned=True)
-        spacings = set(np.diff(self.runs).tolist()) or {0}
-        if len(spacings) > 1:
-            return None
-        length, aligned = self.run_bytes // dtype.itemsize, self.group_bytes % WORD == 0
-        return PatchLayout(dtype, self.lines.pitch, length, len(self.runs), min(spacings), aligned)
+        lines = self.lines.in_strips(problem.prices, per_pixel, per_strip, ram)
+        return HeliumConv(self.op, lines, self.im2col)
 
     def copy(self, pixels: int) -> HeliumRoutine:
         """im2col, from the lines to the patches. The next run overwrites what a store spills."""

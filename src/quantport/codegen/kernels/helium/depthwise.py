@@ -47,7 +47,7 @@ _OFFSETS = (0x3FFF, 0xBFFF)
 
 
 def depthwise(op: ir.Conv, problem: Problem) -> Offers:
-    requantizer, (height, width) = HeliumRequantizer.of(problem.node), op.window.kernel
+    requantizer, (height, width) = HeliumRequantizer(problem.node), op.window.kernel
     taps = height * width
     periods = {taps, width, 2 * width} if height > 1 else {taps, LANES}
     periods = {period for period in periods if period <= min(taps, _LONGEST_PERIOD)}
@@ -56,7 +56,7 @@ def depthwise(op: ir.Conv, problem: Problem) -> Offers:
         return
     if not requantizer.is_exact or requantizer.dtype == ir.INT32 or requantizer.wide:
         return
-    lines = LineBuffer.of(problem.geometry, op.zero_point, slack=op.groups % LANES > 0)
+    lines = LineBuffer(problem.geometry, op.zero_point, slack=op.groups % LANES > 0)
     blocks = -(-op.groups // LANES) * len(op.weight) // op.groups
     lines = lines.in_strips(problem.prices, blocks * (taps * _CYCLES_PER_TAP + _CYCLES_PER_BLOCK))
     counted = [False, True] if op.groups % LANES and op.groups > LANES else [False]

@@ -1,7 +1,6 @@
 """The input rows under a strip of outputs, with their padding, so that kernels meet no border."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ _LONGEST_STRIP = 256
 Strip = Callable[[Part, int], str]
 
 
-@dataclass(frozen=True)
 class LineBuffer:
     """A line for each row of the kernel, long enough for `pixels` neighbouring outputs.
 
@@ -27,15 +25,25 @@ class LineBuffer:
     the taps of a row nothing in common, each has a line of its own. Distances are in bytes.
     """
 
-    geometry: Geometry
-    padding: int  # the value that stands for padding
-    copied: bool
-    pixels: int = 1
-
-    @classmethod
-    def of(cls, g: Geometry, padding: int, *, slack: bool = False) -> "LineBuffer":
+    def __init__(self, g: Geometry, padding: int, slack: bool = False, pixels: int = 1) -> None:
         """With `slack`, a kernel may read up to a vector past any element."""
-        return cls(g, padding, slack or g.y.padded or g.x.padded)
+        self.geometry, self.padding, self.slack, self.pixels = g, padding, slack, pixels
+        self.copied = slack or g.y.padded or g.x.padded
+        self.pixel = g.channels * g.input.dtype.itemsize
+        self.pitch = self.pixel * g.x.stride  # from the window of one output to that of the next
+        apart = self.copied and g.x.dilation > (pixels - 1) * g.x.stride + 1
+        self.lines_per_row = g.x.kernel if apart else 1
+        self.line = -(-self.columns(pixels) * self.pixel // WORD) * WORD
+        row = (
+            self.line * self.lines_per_row if self.copied else g.y.dilation * g.x.size * self.pixel
+        )
+        # From one tap to the next, down and across.
+        self.steps = row, self.line if self.lines_per_row > 1 else g.x.dilation * self.pixel
+        lines = g.y.kernel * self.lines_per_row * self.copied
+        self.nbytes = lines * self.line + VECTOR * self.copied
+        copying = lines * _CYCLES_PER_LINE + self.nbytes / VECTOR * _CYCLES_PER_VECTOR
+        self.cycles = _CYCLES_TO_START + copying  # for each strip
+        self.strips = g.pixels / pixels
 
     def in_strips(
         self, prices: Prices, per_pixel: float, per_strip: float = 0, ram_per_pixel: int = 0
@@ -45,8 +53,8 @@ class LineBuffer:
         # Without a copy, the output has to keep a strip away from the input.
         distance = min(self.pitch, g.output.nbytes // g.pixels)
 
-        def cost(pixels: int) -> Cost:
-            lines, (whole, rest) = replace(self, pixels=pixels), divmod(g.x.outputs, pixels)
+        def cost(lines: LineBuffer) -> Cost:
+            pixels, (whole, rest) = lines.pixels, divmod(g.x.outputs, lines.pixels)
             odd = whole * (pixels % 2) + rest % 2
             starting = (whole + bool(rest)) * (lines.cycles + per_strip)
             cycles = (starting + (g.x.outputs + odd / 4) * per_pixel) * g.batch * g.y.outputs
@@ -54,25 +62,7 @@ class LineBuffer:
             return Cost(cycles, bool(rest) * _ROUTINE_BYTES, ram)
 
         lengths = range(1, min(g.x.outputs, _LONGEST_STRIP) + 1)
-        return replace(self, pixels=prices.cheapest(lengths, cost))
-
-    @property
-    def pixel(self) -> int:
-        return self.geometry.channels * self.geometry.input.dtype.itemsize
-
-    @property
-    def pitch(self) -> int:
-        """The distance from the window of one output to that of the next."""
-        return self.pixel * self.geometry.x.stride
-
-    @property
-    def lines_per_row(self) -> int:
-        x = self.geometry.x
-        return x.kernel if self.copied and x.dilation > (self.pixels - 1) * x.stride + 1 else 1
-
-    @property
-    def lines(self) -> int:
-        return self.geometry.y.kernel * self.lines_per_row
+        return prices.cheapest((LineBuffer(g, self.padding, self.slack, n) for n in lengths), cost)
 
     def columns(self, pixels: int) -> int:
         """The pixels in a line."""
@@ -80,35 +70,10 @@ class LineBuffer:
         return x.extent(pixels) if self.lines_per_row == 1 else (pixels - 1) * x.stride + 1
 
     @property
-    def line(self) -> int:
-        return -(-self.columns(self.pixels) * self.pixel // WORD) * WORD
-
-    @property
-    def steps(self) -> tuple[int, int]:
-        """The distances from one tap to the next, down and across."""
-        y, x = self.geometry.y, self.geometry.x
-        down = self.line * self.lines_per_row if self.copied else y.dilation * x.size * self.pixel
-        return down, self.line if self.lines_per_row > 1 else x.dilation * self.pixel
-
-    @property
     def taps(self) -> list[int]:
         """Where each tap lies, in row-major order."""
         (down, across), g = self.steps, self.geometry
         return [ky * down + kx * across for ky, kx in np.ndindex(g.y.kernel, g.x.kernel)]
-
-    @property
-    def nbytes(self) -> int:
-        return self.lines * self.line + VECTOR if self.copied else 0
-
-    @property
-    def cycles(self) -> float:
-        """The cycles to start a strip."""
-        copying = self.lines * _CYCLES_PER_LINE + self.nbytes / VECTOR * _CYCLES_PER_VECTOR
-        return _CYCLES_TO_START + copying * self.copied
-
-    @property
-    def strips(self) -> float:
-        return self.geometry.pixels / self.pixels
 
     def offer(
         self, problem: Problem, name: str, operation: str, cost: Cost, strip: Strip, **rest: Any

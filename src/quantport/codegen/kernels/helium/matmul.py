@@ -19,7 +19,7 @@ def matmul(op: ir.MatMul, problem: Problem) -> Offers:
     (batch, height, depth), width = a.shape, b.shape[2]
     if a.dtype == ir.FLOAT32 or width * (VECTOR // 2 - 1) >= 2**16:  # a gather's offsets are 16-bit
         return
-    requantizer = HeliumRequantizer.of(problem.node)
+    requantizer = HeliumRequantizer(problem.node)
     if not requantizer.is_exact:
         return
     pitch, calls = depth * a.dtype.itemsize, batch * width / LANES

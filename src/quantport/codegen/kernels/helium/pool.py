@@ -24,9 +24,9 @@ def pool(op: ir.Pool, problem: Problem) -> Offers:
     dtype, area = problem.input.dtype, op.window.kernel[0] * op.window.kernel[1]
     if dtype == ir.FLOAT32:
         return
-    requantizer = HeliumRequantizer.of(problem.node)
+    requantizer = HeliumRequantizer(problem.node)
     padding = ir.limits(dtype)[0] if op.kind == "max" else op.zero_point
-    lines = LineBuffer.of(problem.geometry, padding)
+    lines = LineBuffer(problem.geometry, padding)
     g, (words, factors) = lines.geometry, requantizer.factors.shape
     if not requantizer.is_exact or (words and factors != g.y.outputs * g.x.outputs):
         return

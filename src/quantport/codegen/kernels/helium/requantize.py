@@ -1,7 +1,6 @@
 """Requantizes accumulators in 32-bit lanes: multiplies, narrows and clamps them."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
@@ -68,30 +67,23 @@ def clamp(asm: HeliumRoutine, vectors: Sequence[str], dtype: np.dtype, low: int,
 class HeliumRequantizer(Epilogue):
     """An epilogue on vectors. With 64-bit sums, the caller multiplies and shifts them itself."""
 
-    @property
-    def is_exact(self) -> bool:
-        """False for floats, and for the few int32 results that would show a saturated step."""
-        rescale = self.rescale
-        if rescale is None or self.dtype != ir.INT32:
-            return self.dtype != ir.FLOAT32
-        if self.wide:
-            return rescale.zero_point == 0
-        return float(rescale.factor.max()) * self.bound < 2**28
+    def __init__(self, node: ir.Node) -> None:
+        super().__init__(node)
+        # A few int32 results would show a saturated step.
+        rescale, self.is_exact = self.rescale, self.dtype != ir.FLOAT32
+        if rescale and self.dtype == ir.INT32:
+            small = float(rescale.factor.max()) * self.bound < 2**28
+            self.is_exact = rescale.zero_point == 0 if self.wide else small
 
-    @cached_property
-    def factors(self) -> np.ndarray:
-        """A row of int32 for each vector that `results` takes, and a column for each factor."""
-        rescale = self.rescale
-        if rescale is None or self.uniform:
-            return np.empty((0, rescale.multiplier.size if rescale else 0), ir.INT32)
-        if self.wide:
-            rows = [rescale.multiplier, rescale.shift]
-        elif common := self.common:
-            rows = [common.multipliers]
-        else:
+        rows: list[np.ndarray] = []
+        if rescale and not self.uniform:
             multiplier, shift = normalized(rescale.multiplier, rescale.shift)
             rows = [np.maximum(33 - shift, 0), multiplier, -np.clip(shift - 32, 1, 31)]
-        return np.reshape(rows, (len(rows), -1)).astype(ir.INT32)
+            rows = [self.common.multipliers] if self.common else rows
+            rows = [rescale.multiplier, rescale.shift] if self.wide else rows
+        # A row for each vector that `scale` takes, and a column for each factor.
+        columns = rescale.multiplier.size if rescale else 0
+        self.factors = np.reshape(rows, (len(rows), columns)).astype(ir.INT32)
 
     def scale(self, asm: HeliumRoutine, x: str, row: int, constant: str) -> None:
         """Applies one row of the factors. Each is applied in turn, and then `results`."""

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,6 @@ from quantport.codegen.cost import compiled_c
 from quantport.codegen.epilogue import folded_bias
 from quantport.codegen.im2col import Im2col
 from quantport.codegen.kernel import Candidate, Offers, Part, Problem
-from quantport.codegen.weights import WeightRows
 
 
 def depthwise(op: ir.Conv, problem: Problem) -> Offers:
@@ -50,17 +50,19 @@ def conv(op: ir.Conv, problem: Problem) -> Offers:
 
 
 def _dot_products(
-    problem: Problem, name: str, weights: np.ndarray, biases: np.ndarray, **values: int
+    problem: Problem, name: str, weights: np.ndarray, biases: np.ndarray, **values: Any
 ) -> Candidate:
     """By the template `name`. Biases whose bits are all zero get no array."""
-    rows, epilogue = WeightRows(weights, problem.in_nibbles), problem.epilogue
+    depth, epilogue = weights.shape[-1], problem.epilogue
+    rows = weights.reshape(-1, depth)
+    if problem.in_nibbles:
+        rows = np.pad(rows, ((0, 0), (0, depth % 2)))
+        rows = rows[:, 0::2] & 15 | rows[:, 1::2] << 4
     stored = {"biases": biases.astype(epilogue.accumulator)} if any(biases.tobytes()) else {}
-    constants = {"weights": rows.packed} | stored | epilogue.constants
-
-    def write(part: Part) -> str:
-        return part.render(f"portable/{name}.c.j2", rows=rows, biased=bool(stored), **values)
-
-    kernel, weight_at = f"portable.{name}", f"weights[row * {weights.shape[-1]} + k]"
+    constants = {"weights": rows} | stored | epilogue.constants
+    values |= {"depth": depth, "in_nibbles": problem.in_nibbles, "biased": bool(stored)}
+    write = partial(Part.render, template=f"portable/{name}.c.j2", **values)
+    kernel, weight_at = f"portable.{name}", f"weights[row * {depth} + k]"
     cost = compiled_c(macs=problem.node.macs, outputs=problem.node.output.size)
     return Candidate(problem, kernel, "conv", cost, write, constants, weight_at=weight_at)
 

@@ -78,7 +78,7 @@ def _reduction(op: ir.Reduce, node: ir.Node) -> tuple[str, str, str]:
     dtype = op.body.dtype
     kind, real = ctype(dtype), dtype == ir.FLOAT32
     if op.kind == "sum":
-        return f"{kind} sum = 0;", "sum += value;", Epilogue.of(node).apply("sum")
+        return f"{kind} sum = 0;", "sum += value;", Epilogue(node).apply("sum")
     if op.kind == "max" and not real:
         least = number(ir.limits(dtype)[0])
         return f"{kind} best = {least};", "if (value > best) best = value;", "best"

@@ -16,7 +16,6 @@ Each channel has a record, a word to a cell. From its low byte, a word is taps 0
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -77,34 +76,21 @@ def _works_in_place(g: Geometry, height: int) -> bool:
     return alike and g.output.size <= g.input.size and bool(behind.all())
 
 
-@dataclass(frozen=True)
 class Thumb1Depthwise:
     """A call runs tiles down the buffered rows or, if there is one row of outputs, along it.
 
     A row's last tile moves left to fit, and computes a few outputs again.
     """
 
-    g: Geometry
-    requantizer: Thumb1Requantizer | None
-    height: int  # output rows for each filling of the line buffer
-    tile: int  # pixels
-
-    @property
-    def width(self) -> int:
-        return self.tile * (self.g.x.outputs // self.tile if self.height == 1 else 1)
-
-    @property
-    def advance(self) -> int:
-        """The bytes from one tile's output to the next's."""
-        if not self.requantizer:
-            return WORD * self.tile
-        return self.g.output_channels * (self.tile if self.height == 1 else self.g.x.outputs)
-
-    @property
-    def scratch_words(self) -> int:
-        """The line buffer, and without a requantizer the sums that wait for the epilogue in C."""
-        sums = 0 if self.requantizer else self.height * self.width
-        return self.g.x.extent(self.g.x.outputs) * self.g.y.extent(self.height) + sums
+    def __init__(self, g: Geometry, requantizer: Thumb1Requantizer | None, height: int, tile: int):
+        """Each filling of the line buffer gives `height` output rows. A tile is `tile` pixels."""
+        self.g, self.requantizer, self.height, self.tile = g, requantizer, height, tile
+        self.width = tile * (g.x.outputs // tile if height == 1 else 1)
+        self.scratch_words = g.x.extent(g.x.outputs) * g.y.extent(height)
+        self.advance = g.output_channels * (tile if height == 1 else g.x.outputs)  # for each tile
+        if not requantizer:  # the sums wait after the lines, for the epilogue in C
+            self.scratch_words += height * self.width
+            self.advance = WORD * tile
 
     @property
     def cost(self) -> Cost:
