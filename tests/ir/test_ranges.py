@@ -20,6 +20,10 @@ def random_interval(rng, dtype):
     return Interval(*sorted(map(int, ends))).clipped(dtype)
 
 
+def overflows(ranges, body):
+    return [expr for expr in body.walk() if not ranges.exact(expr).fits(expr.dtype)]
+
+
 def random_step(rng, a, b):
     """One more primitive, on two int32 expressions."""
     dtype, amount = INTEGERS[rng.integers(4)], b.maximum(0).minimum(int(rng.integers(32)))
@@ -62,7 +66,7 @@ def test_random_expressions_stay_in_range_and_overflow_only_where_foretold():
                 values = expr.evaluate(data)
             except ir.InvalidGraph:
                 overflowed += 1
-                assert set(ranges.overflows(expr)) - {x for old in pool for x in old.walk()}
+                assert set(overflows(ranges, expr)) - {x for old in pool for x in old.walk()}
                 continue
             assert ranges[expr].low <= values.min() and values.max() <= ranges[expr].high
             kinds.update(inner.kind for inner in expr.walk())
@@ -98,9 +102,9 @@ def test_a_range_that_leaves_its_type_is_told_and_then_clipped():
     square = X * X
     narrow = (square >> 24).cast(ir.INT8)
     ranges = Ranges([Interval(0, 2**16)])
-    assert ranges.overflows(narrow) == [square]
+    assert overflows(ranges, narrow) == [square]
     assert (ranges.exact(square), ranges[square]) == ((0, 2**32), (0, 2**31 - 1))
-    assert Ranges([Interval(0, 2**15)]).overflows(narrow) == []
+    assert overflows(Ranges([Interval(0, 2**15)]), narrow) == []
 
 
 def test_a_long_sum_needs_no_recursion():

@@ -5,16 +5,16 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from quantport import QuantportError, ir
-from quantport.lowering import arithmetic, normalization, pooling, softmax
+from quantport.lowering import arithmetic, normalization, resampling, softmax
 from quantport.lowering.boundary import Boundary
 from quantport.lowering.builder import LayerBuilder
-from quantport.lowering.convolution import convolution, linear
-from quantport.lowering.matmul import matmul
+from quantport.lowering.cells import CellWeights
+from quantport.lowering.convolution import convolution
+from quantport.lowering.matmul import linear, matmul
 from quantport.lowering.qparams import QParams
 from quantport.lowering.recurrent import recurrent
-from quantport.lowering.recurrent_formats import CellWeights
-from quantport.lowering.resize import resize
-from quantport.lowering.tabulated import Tabulated
+from quantport.lowering.resampling import resize
+from quantport.lowering.tables import Tabulated
 from quantport.lowering.values import Constant, QuantizedArray
 
 widths = pytest.mark.parametrize("bits", [8, 16])
@@ -91,8 +91,8 @@ def test_pools_with_uneven_padding(random):
     def pooled(reduce):
         return lambda x: reduce(windows(x, window.kernel, window.padding, np.nan), axis=(4, 5))
 
-    assert_lowered(lambda b, x: pooling.max_pool(b, x, window), pooled(np.nanmax), x, 8)
-    assert_lowered(lambda b, x: pooling.average_pool(b, x, window), pooled(np.nanmean), x, 8)
+    assert_lowered(lambda b, x: resampling.max_pool(b, x, window), pooled(np.nanmax), x, 8)
+    assert_lowered(lambda b, x: resampling.average_pool(b, x, window), pooled(np.nanmean), x, 8)
 
 
 @widths

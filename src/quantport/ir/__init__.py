@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401 (every import is an export)
 
-from quantport.ir.builder import Builder, Operands
+from quantport.ir.builder import Body, Builder, Operands
 from quantport.ir.expr import PRIMITIVES, Expr, literal, operand
 from quantport.ir.graph import Graph, Node, Op, Port, State
 from quantport.ir.interpreter import Interpreter
@@ -14,15 +14,5 @@ from quantport.ir.ops.scan import Scan
 from quantport.ir.ops.window import Window
 from quantport.ir.printer import to_text
 from quantport.ir.rescale import Rescale
-from quantport.ir.tensor import (
-    FLOAT32,
-    INT8,
-    INT16,
-    INT32,
-    UINT8,
-    InvalidGraph,
-    Shape,
-    Tensor,
-    limits,
-)
-from quantport.ir.verifier import verify
+from quantport.ir.tensor import FLOAT32, INT8, INT16, INT32, UINT8, Shape, Tensor, limits
+from quantport.ir.verifier import InvalidGraph, verify

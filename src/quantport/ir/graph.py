@@ -1,6 +1,5 @@
 """Operators, nodes and graphs."""
 
-from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,32 +9,25 @@ import numpy as np
 from quantport.ir.tensor import Shape, Tensor, Type
 
 
-class Op(ABC):
-    """What a node computes. Operators are frozen dataclasses of their attributes."""
+class Op:
+    """What a node computes. Operators are frozen dataclasses of their attributes.
 
-    @abstractmethod
-    def result_types(self, inputs: Sequence[Tensor]) -> list[Type]:
-        """Raises `InvalidGraph` if the inputs or the attributes break the operator's rules."""
-
-    @abstractmethod
-    def results(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The one definition of the operator, which every target matches bit for bit."""
-
-    def macs(self, node: "Node") -> int:
-        return 0
-
-
-class SingleOp(Op):
-    """An operator with one result."""
+    One with a single result defines `infer` and `evaluate`; others override the methods below.
+    """
 
     infer: Callable[..., Type]  # takes a tensor for each input
     evaluate: Callable[..., np.ndarray]  # takes an array for each input
 
     def result_types(self, inputs: Sequence[Tensor]) -> list[Type]:
+        """Raises `InvalidGraph` if the inputs or the attributes break the operator's rules."""
         return [self.infer(*inputs)]
 
     def results(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The one definition of the operator, which every target matches bit for bit."""
         return [np.asarray(self.evaluate(*inputs))]
+
+    def macs(self, node: "Node") -> int:
+        return 0
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,7 @@
 """Range analysis: the least and the greatest value that an integer expression or tensor can have.
 
 An overflow is an error in the IR, so each result is taken to fit its type. `exact_range` and
-`Ranges.overflows` tell where the ranges alone do not prove that. Floats are not analysed: a float,
+`Ranges.exact` tell where the ranges alone do not prove that. Floats are not analysed: a float,
 and an integer made from one, can be anything.
 """
 
@@ -55,24 +55,14 @@ def _anything(expr: Expr, *_: Interval) -> Interval:
     return Interval.whole(expr.dtype)
 
 
+_MONOTONIC = ("add", "sub", "mul", "mul_shift", "minimum", "maximum", "cast", "rescale")
 # A rule for each primitive. It takes the expression and the ranges of its arguments.
 RULES: dict[str, Callable[..., Interval]] = {
-    "operand": _anything,
+    **dict.fromkeys(_MONOTONIC, _corners),
+    **dict.fromkeys(("shift_left", "shift_right", "round_shift"), _shift),
+    **dict.fromkeys(("operand", "div", "bitcast"), _anything),
     "literal": lambda e: Interval(e.detail, e.detail),
-    "add": _corners,
-    "sub": _corners,
-    "mul": _corners,
-    "div": _anything,
-    "minimum": _corners,
-    "maximum": _corners,
-    "shift_left": _shift,
-    "shift_right": _shift,
-    "round_shift": _shift,
-    "mul_shift": _corners,
     "leading_zeros": lambda e, x: Interval(0, 32),
-    "cast": _corners,
-    "bitcast": _anything,
-    "rescale": _corners,
     "lookup": lambda e, x: Interval.of(e.detail),
     "interpolate": lambda e, x: Interval.of(e.detail.astype(np.int64) << INTERPOLATION_BITS),
 }
@@ -105,10 +95,6 @@ class Ranges(dict[Expr, Interval]):
         if expr.kind == "operand" and self.operands:
             return self.operands[expr.detail]
         return exact_range(expr, *(self[arg] for arg in expr.args))
-
-    def overflows(self, body: Expr) -> list[Expr]:
-        """The subexpressions whose range leaves their type."""
-        return [expr for expr in body.walk() if not self.exact(expr).fits(expr.dtype)]
 
 
 class TensorRanges(dict[Tensor, Interval]):

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from quantport import ir
 from quantport.lowering.builder import LayerBuilder
 from quantport.lowering.qparams import QParams
-from quantport.lowering.values import Floats, Quantized, Value
+from quantport.lowering.values import Quantized, Value
 
 # The int32 sum keeps two bits spare, which TOSA's RESCALE asks of its input.
 SUM_BITS = 29
@@ -52,7 +52,7 @@ class Affine(Value):
         steps = max(1.0, (reach + np.abs(offset).max()) / qparams.scale)
         unit = qparams.scale / 2 ** (SUM_BITS - math.ceil(math.log2(steps)))
         if _is_too_coarse(unit, self.terms, qparams):
-            return Floats(self.b, self.floats()).quantize(qparams)
+            return super().quantize(qparams)
 
         # Starting with a positive term spares a negation.
         terms = sorted(self.terms, key=lambda term: bool(np.all(term.factor < 0)))

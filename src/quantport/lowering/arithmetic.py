@@ -1,25 +1,33 @@
-"""Elementwise arithmetic between tensors, clamps and batch norm.
+"""Elementwise operators between tensors: arithmetic, clamps, selection and casts.
 
 A function of one quantized tensor alone is cheaper as a `Tabulated`.
 """
 
 import operator
-from typing import TypeGuard
+from functools import partial
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from quantport import ir
-from quantport.ir.builder import Body
 from quantport.lowering import floats
 from quantport.lowering.affine import Affine, Term
 from quantport.lowering.builder import LayerBuilder
-from quantport.lowering.functions import bits_for, magnitude, reciprocal
-from quantport.lowering.qparams import QParams
-from quantport.lowering.tabulated import Tabulated
-from quantport.lowering.values import Constant, Deferred, Floats, Value, as_value
+from quantport.lowering.functions import bits_for, magnitude, reciprocal, select
+from quantport.lowering.qparams import BOOLEAN, INTEGER, QParams
+from quantport.lowering.tables import Tabulated
+from quantport.lowering.values import Constant, Deferred, Floats, Quantized, Value, combined
 
 Operand = Value | float
 Param = Constant | None
+
+
+def as_value(b: LayerBuilder, x: Operand) -> Value:
+    """A Python float counts as a float32."""
+    if isinstance(x, Value):
+        return x
+    with np.errstate(over="ignore"):
+        return Constant(b, np.array(x, np.float32 if isinstance(x, float) else None))
 
 
 def _affine(b: LayerBuilder, x: Value) -> Affine | None:
@@ -32,8 +40,10 @@ def _affine(b: LayerBuilder, x: Value) -> Affine | None:
     return x.unclamped() if isinstance(x, Tabulated) else None
 
 
-def _in_float(b: LayerBuilder, body: Body, *inputs: Value) -> Floats:
-    return Floats(b, b.map(body, *(x.floats() for x in inputs)))
+def in_float(b: LayerBuilder, *arguments: Any, body: ir.Body) -> Floats:
+    """`body` takes an element of each tensor. The arguments after the tensors pass as they are."""
+    tensors = [x.floats() for x in arguments if isinstance(x, Value)]
+    return Floats(b, b.map(lambda *elements: body(*elements, *arguments[len(tensors) :]), *tensors))
 
 
 def add(b: LayerBuilder, x: Operand, y: Operand, alpha: float = 1) -> Value:
@@ -42,8 +52,8 @@ def add(b: LayerBuilder, x: Operand, y: Operand, alpha: float = 1) -> Value:
     left, right = _affine(b, x), _affine(b, y)
     if left and right:
         return left.plus(b, right.scaled(b, np.array(alpha)))
-    plain: dict[float, Body] = {1: operator.add, -1: operator.sub}
-    return _in_float(b, plain.get(alpha, lambda p, q: p + q * alpha), x, y)
+    plain: dict[float, ir.Body] = {1: operator.add, -1: operator.sub}
+    return in_float(b, x, y, body=plain.get(alpha, lambda p, q: p + q * alpha))
 
 
 def _is_gate(x: Value) -> TypeGuard[Tabulated]:
@@ -69,10 +79,10 @@ def multiply(b: LayerBuilder, x: Operand, y: Operand) -> Value:
                 right.tensor,
             )
 
-        return Deferred(b.shape, in_integers, lambda: _in_float(b, operator.mul, x, y).tensor)
+        return Deferred(b.shape, in_integers, lambda: in_float(b, x, y, body=operator.mul).tensor)
     if isinstance(y, Constant) and np.isfinite(y.array).all() and (affine := _affine(b, x)):
         return affine.scaled(b, y.array)
-    return _in_float(b, operator.mul, x, y)
+    return in_float(b, x, y, body=operator.mul)
 
 
 def divide(b: LayerBuilder, x: Operand, y: Operand) -> Value:
@@ -83,7 +93,7 @@ def divide(b: LayerBuilder, x: Operand, y: Operand) -> Value:
         return multiply(b, x, factor)
     top, bottom = x.small_codes(), y.small_codes()
     if not top or not bottom:
-        return _in_float(b, operator.truediv, x, y)
+        return in_float(b, x, y, body=operator.truediv)
 
     def inverse(code: ir.Expr) -> ir.Expr:  # a divisor of zero counts as one step
         steps = bottom.qparams.steps(code)
@@ -98,7 +108,7 @@ def divide(b: LayerBuilder, x: Operand, y: Operand) -> Value:
             b.map(inverse, bottom.tensor),
         )
 
-    return Deferred(b.shape, in_integers, lambda: _in_float(b, operator.truediv, x, y).tensor)
+    return Deferred(b.shape, in_integers, lambda: in_float(b, x, y, body=operator.truediv).tensor)
 
 
 def batch_norm(
@@ -119,3 +129,78 @@ def clamp(b: LayerBuilder, x: Value, low: float | None = None, high: float | Non
         lambda qparams: x.quantize(qparams.clamped(least, most)),
         lambda: b.map(lambda real: floats.clamp(real, least, most), x.floats()),
     )
+
+
+class Where(Deferred):
+    """`yes if condition else no`. The parts stay visible, so that a softmax can tell a mask."""
+
+    def __init__(self, b: LayerBuilder, condition: Value, yes: Operand, no: Operand) -> None:
+        self.b, self.condition, self.yes, self.no = b, condition, as_value(b, yes), as_value(b, no)
+        chosen = combined(b, self._choose, self.yes, self.no)
+        super().__init__(b.shape, chosen.quantize, chosen.floats)
+
+    def _choose(self, *options: ir.Tensor) -> ir.Tensor:
+        truth = self.condition.quantize(BOOLEAN)
+        return self.b.map(lambda bit, *either: select(bit.cast(ir.INT32), *either), truth, *options)
+
+
+def maximum(b: LayerBuilder, x: Value, y: Value) -> Value:
+    return combined(b, partial(b.map, ir.Expr.maximum), x, y)
+
+
+def minimum(b: LayerBuilder, x: Value, y: Value) -> Value:
+    return combined(b, partial(b.map, ir.Expr.minimum), x, y)
+
+
+def clamp_by_tensors(b: LayerBuilder, x: Value, low: Value | None, high: Value | None) -> Value:
+    x = maximum(b, x, low) if low else x
+    return minimum(b, x, high) if high else x
+
+
+def prelu(b: LayerBuilder, x: Value, weight: Constant) -> Value:
+    """`weight` has a slope for each position along axis 1, or one for all."""
+    slopes = Constant(b, weight.data.reshape([-1] + [1] * (len(x.shape) - 2)))
+    halves = clamp(b, x, low=0), clamp(b, x, high=0)
+    if codes := x.small_codes():
+        above, below = (half.rounded(b, codes.qparams) for half in halves)
+        return Affine(b, [Term(above), Term(below, slopes.array)])
+    return add(b, halves[0], multiply(b, halves[1], slopes))
+
+
+def in_int32(b: LayerBuilder, *inputs: Operand, body: ir.Body, dtype: np.dtype) -> Quantized:
+    """Exact arithmetic, as on a counter. The result has the integer or boolean type `dtype`."""
+
+    def as_int32(x: Value) -> ir.Tensor:
+        if isinstance(x, Constant):  # quantizing would round it to float32
+            return ir.Tensor.constant(x.array.astype(ir.INT32))
+        return x.quantize(INTEGER)
+
+    tensors = [as_int32(as_value(b, x)) for x in inputs]
+    codes = b.map(lambda *numbers: _wrapped(body(*numbers), dtype), *tensors)
+    return Quantized(b, codes, _qparams_of(dtype))
+
+
+def cast(b: LayerBuilder, x: Value, before: np.dtype, after: np.dtype) -> Value:
+    """From one type to another as in C: a float is truncated, and a narrow integer wraps."""
+    if before == after or before.kind == "b" or after.kind == "f":
+        return x
+    if after.kind == "b":
+        return in_float(b, x, body=floats.nonzero)
+    if before.kind == "f":
+        return in_float(b, x, body=floats.truncate)
+    return x if after.itemsize >= 4 else in_int32(b, x, body=lambda number: number, dtype=after)
+
+
+def _qparams_of(dtype: np.dtype) -> QParams:
+    if dtype.kind == "b":
+        return BOOLEAN
+    return INTEGER if dtype.itemsize >= 4 else QParams.spanning(*ir.limits(dtype))
+
+
+def _wrapped(number: ir.Expr, dtype: np.dtype) -> ir.Expr:
+    """An int32 as a code of `_qparams_of(dtype)`. What a narrow type cannot hold wraps around."""
+    qparams, bits = _qparams_of(dtype), 8 * dtype.itemsize
+    if qparams in (BOOLEAN, INTEGER):
+        return number.cast(qparams.dtype)
+    above_lowest = number - ir.limits(dtype)[0]
+    return (above_lowest - ((above_lowest >> bits) << bits) + qparams.low).cast(qparams.dtype)

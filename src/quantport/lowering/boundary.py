@@ -7,7 +7,7 @@ import numpy as np
 from quantport import ir
 from quantport.lowering.builder import LayerBuilder
 from quantport.lowering.qparams import QParams
-from quantport.lowering.values import Constant, Floats, Quantized, Value
+from quantport.lowering.values import Constant, Floats, Quantized, Value, read
 
 # How the device holds each integer type of a model.
 _DEVICE_TYPES = {
@@ -32,15 +32,12 @@ class Placeholder(Value):
     def exact(self) -> Quantized | None:
         return self.stored.exact() if self.stored else None
 
-    def quantize(self, qparams: QParams) -> ir.Tensor:
+    def write(self, qparams: QParams | None = None) -> ir.Tensor:
         if self.stored:
-            return self.stored.quantize(qparams)
-        return self.asked.setdefault(qparams, ir.Tensor(self.shape, qparams.dtype))
+            return self.stored.write(qparams)
+        return self.asked.setdefault(qparams, self._storage(qparams).tensor)
 
-    def floats(self) -> ir.Tensor:
-        if self.stored:
-            return self.stored.floats()
-        return self.asked.setdefault(None, ir.Tensor(self.shape, ir.FLOAT32))
+    quantize = floats = write
 
     def settle(self) -> Quantized | Floats:
         if self.stored:
@@ -50,13 +47,12 @@ class Placeholder(Value):
         # A symmetric range lacks the lowest code. Letting that code pass saves a whole clamp.
         self.stored = stored = self._storage(common and replace(common, low=common.low + 1))
         for asked, promised in self.asked.items():
-            value = stored.quantize(asked) if asked else stored.floats()
-            _write(self.b, promised, ir.Reshape(self.shape), value)
+            _fill(self.b, promised, ir.Reshape(self.shape), stored.write(asked))
         return stored
 
     def _storage(self, qparams: QParams | None) -> Quantized | Floats:
-        tensor = ir.Tensor(self.shape, qparams.dtype if qparams else ir.FLOAT32)
-        return Quantized(self.b, tensor, qparams) if qparams else Floats(self.b, tensor)
+        dtype = qparams.dtype if qparams else ir.FLOAT32
+        return read(self.b, ir.Tensor(self.shape, dtype), qparams)
 
 
 class Boundary:
@@ -79,10 +75,8 @@ class Boundary:
         if not x.asked and (codes := written.exact()):  # nothing reads it, so any scale will do
             x.quantize(codes.qparams)
         stored = x.settle()
-        if isinstance(stored, Quantized):
-            first, following = (y.quantize(stored.qparams.widened) for y in (initial, written))
-        else:
-            first, following = initial.floats(), written.floats()
+        qparams = stored.qparams.widened if isinstance(stored, Quantized) else None
+        first, following = initial.write(qparams), written.write(qparams)
         assert first.data is not None
         self.graph.states.append(ir.State(stored.tensor, following, first.data))
 
@@ -112,7 +106,7 @@ def _input_port(feed: ir.Graph, x: Placeholder, order: tuple[int, ...]) -> ir.Po
     tensor = signed = ir.Tensor(tuple(x.shape[axis] for axis in order), dtype)
     if dtype == ir.UINT8:
         signed = b.map(lambda byte: (byte.cast(ir.INT32) - 128).cast(ir.INT8), tensor)
-    _write(b, stored.tensor, ir.Transpose(tuple(np.argsort(order).tolist())), signed)
+    _fill(b, stored.tensor, ir.Transpose(tuple(np.argsort(order).tolist())), signed)
     port = _port(tensor, b.layer, stored.exact() if x.dtype.kind == "f" else None)
     return port if order == identity else replace(port, order=order)
 
@@ -127,5 +121,5 @@ def _port(tensor: ir.Tensor, name: str, codes: Quantized | None) -> ir.Port:
     return ir.Port(tensor, name)
 
 
-def _write(b: LayerBuilder, result: ir.Tensor, op: ir.Op, x: ir.Tensor) -> None:
+def _fill(b: LayerBuilder, result: ir.Tensor, op: ir.Op, x: ir.Tensor) -> None:
     b.graph.nodes.append(ir.Node(op, (x,), (result,), b.layer))

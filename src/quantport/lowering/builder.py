@@ -28,3 +28,17 @@ class LayerBuilder(ir.Builder):
     def result(self, x: ir.Tensor) -> ir.Tensor:
         """`x` in the shape of the layer's result."""
         return self.reshape(x, self.shape)
+
+    def to_nhwc(self, x: ir.Tensor, dims: int) -> ir.Tensor:
+        """From (N, C, *sizes) or (C, *sizes), with `dims` sizes. A signal becomes one row."""
+        batch = x.shape[0] if x.rank == dims + 2 else 1
+        image = self.reshape(x, (batch, x.shape[-dims - 1], *image_size(x.shape, dims)))
+        return self.transpose(image, (0, 2, 3, 1))
+
+    def from_nhwc(self, x: ir.Tensor) -> ir.Tensor:
+        return self.result(self.transpose(x, (0, 3, 1, 2)))
+
+
+def image_size(shape: ir.Shape, dims: int) -> tuple[int, int]:
+    """The height and width of a channels-first shape that has `dims` spatial axes, 1 or 2."""
+    return shape[-2] if dims == 2 else 1, shape[-1]

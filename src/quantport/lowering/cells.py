@@ -1,10 +1,12 @@
-"""One step of each kind of recurrent layer, in fixed point or in float.
+"""One step of each kind of recurrent layer: its equations, and the formats of its numbers.
 
-The equations are written once. In fixed point a number counts steps of `2**-bits`, and the
-constants below say how many bits each kind has; float arithmetic ignores them.
+The equations serve fixed point and float. In fixed point a number counts steps of `2**-bits`, and
+the constants below say how many bits each kind has; float arithmetic ignores them.
 """
 
-from typing import Literal
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -12,6 +14,8 @@ from quantport import ir
 from quantport.ir.expr import INTERPOLATION_BITS, INTERPOLATION_POINTS
 from quantport.lowering import floats
 from quantport.lowering.builder import LayerBuilder
+from quantport.lowering.qparams import QParams
+from quantport.lowering.values import Constant, Value
 
 CellKind = Literal["lstm", "gru", "tanh", "relu"]  # each names a method of `CellEquations`
 
@@ -23,6 +27,28 @@ _TABLE = np.rint(32767 * np.tanh(np.linspace(-8, 8, INTERPOLATION_POINTS))).asty
 _ONE = 32767 << INTERPOLATION_BITS
 # The table's 1 falls a step short, and so does each factor of what an LSTM adds to its cell.
 CELL_GAIN = (_ONE / 2**TANH_BITS) ** 2
+# How far a hidden state may pass its calibrated range: the model does not clip it between steps.
+HEADROOM = 4
+
+
+class CellWeights(NamedTuple):
+    """One direction of one layer. An LSTM's gates are i, f, g, o, and a GRU's are r, z, n."""
+
+    input_weight: Constant
+    hidden_weight: Constant
+    input_bias: Constant | None = None
+    hidden_bias: Constant | None = None
+    projection: Constant | None = None
+
+
+class CellFormats(NamedTuple):
+    """The codes of each kind of number in a step. All are None if it computes in float."""
+
+    input: QParams | None = None
+    sums: QParams | None = None
+    hidden: QParams | None = None
+    unprojected: QParams | None = None  # the hidden state, before any projection
+    memory: QParams | None = None
 
 
 def _is_float(x: ir.Expr) -> bool:
@@ -74,8 +100,9 @@ class CellEquations:
     accumulator, since the roundings of a thousand steps would show in 16 bits.
     """
 
-    def __init__(self, b: LayerBuilder, hidden_bits: int, memory_bits: int) -> None:
-        self.b, self.hidden_bits, self.memory_bits = b, hidden_bits, memory_bits
+    def __init__(self, b: LayerBuilder, formats: CellFormats) -> None:
+        self.b = b
+        self.hidden_bits, self.memory_bits = _bits(formats.unprojected), _bits(formats.memory)
 
     def lstm(self, x: ir.Tensor, h: ir.Tensor, cell: ir.Tensor) -> list[ir.Tensor]:
         def remember(c: ir.Expr, i: ir.Expr, f: ir.Expr, g: ir.Expr) -> ir.Expr:
@@ -114,3 +141,68 @@ class CellEquations:
         batch, width = sums.shape[0], sums.shape[1] // count
         parts = (range(gate * width, (gate + 1) * width) for gate in range(count))
         return [self.b.add(ir.Slice((range(batch), part)), sums) for part in parts]
+
+
+def fixed_point(
+    b: LayerBuilder,
+    kind: CellKind,
+    x: Value,
+    steps: int,
+    states: Sequence[Value],
+    stack: Sequence[CellWeights],
+    calibrated: float,
+) -> CellFormats | None:
+    """Formats that hold every state for `steps` steps, if `x` and the weights are quantized."""
+    source = _input_qparams(x)
+    matrices = [part for cell in stack for part in cell if part and len(part.shape) == 2]
+    if not source or not all(matrix.quantized for matrix in matrices):
+        return None
+    starts = [_bound(state) for state in states]
+    projections = [np.abs(cell.projection.array).sum(1).max() for cell in stack if cell.projection]
+    possible = math.inf if kind == "relu" else max(projections, default=1.0)
+    hidden_bound = max(min(possible, calibrated * HEADROOM), starts[0])
+    # A step adds less than 1 to a cell state; a GRU subtracts its state from a tanh.
+    memory_bound = starts[-1] + (steps if kind == "lstm" else 2)
+    if math.isinf(hidden_bound + memory_bound):
+        return None
+    hidden = _holding(hidden_bound, 16)
+    memory = _holding(memory_bound, 31, CELL_GAIN if kind == "lstm" else 1.0)
+    if kind != "relu" and min(_bits(hidden), _bits(memory) - TABLE_BITS) < 0:
+        raise b.refusal(
+            f"its state may reach {max(hidden_bound, memory_bound):.0f}, which is too much",
+            "Give it a smaller initial state, or a shorter sequence in each call",
+        )
+    sums = _fixed(_bits(hidden) if kind == "relu" else SUM_BITS, 30)
+    unprojected = _holding(1, 16) if projections else hidden
+    return CellFormats(source, sums, hidden, unprojected, memory)
+
+
+def _input_qparams(x: Value) -> QParams | None:
+    """A decoder may run on a constant, which no quantizer rounds."""
+    if isinstance(x, Constant):
+        return _holding(_bound(x), 16)
+    codes = x.small_codes()
+    return codes.qparams if codes else None
+
+
+def _bound(x: Value) -> float:
+    if isinstance(x, Constant):
+        return float(np.abs(x.array).max())
+    codes = x.exact()
+    return codes.qparams.reach * codes.qparams.scale if codes else math.inf
+
+
+def _fixed(bits: int, width: int, gain: float = 1.0) -> QParams:
+    half = 2 ** (width - 1)
+    return QParams.spanning(-half, half - 1, 2.0**-bits / gain)
+
+
+def _holding(bound: float, width: int, gain: float = 1.0) -> QParams:
+    """The finest format for numbers up to `bound`, but no finer than what a step computes."""
+    bits = width - 1 - math.ceil(math.log2(bound or 1))
+    return _fixed(min(bits, TANH_BITS), width, gain)
+
+
+def _bits(qparams: QParams | None) -> int:
+    """The bits after the point. A gain is too close to 1 to change them."""
+    return round(-math.log2(qparams.scale)) if qparams else 0

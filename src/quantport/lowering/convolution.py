@@ -1,4 +1,4 @@
-"""Convolutions, and linear layers as 1x1 convolutions: sums with constant weights."""
+"""Convolutions, plain and transposed: sums with constant weights."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,9 +7,7 @@ from functools import partial
 import numpy as np
 
 from quantport import ir
-from quantport.lowering.builder import LayerBuilder
-from quantport.lowering.dynamic import PerToken
-from quantport.lowering.spatial import from_nhwc, to_nhwc
+from quantport.lowering.builder import LayerBuilder, image_size
 from quantport.lowering.values import Constant, Deferred, Floats, Quantized, Value
 
 Arrange = Callable[[np.ndarray], np.ndarray]  # from the layer's weights to those of `ir.Conv`
@@ -26,23 +24,9 @@ def convolution(
         return w.reshape(*w.shape[:2], *window.kernel).transpose(0, 2, 3, 1)
 
     def apply(convolve: Convolve, tensor: ir.Tensor) -> ir.Tensor:
-        return from_nhwc(b, convolve(to_nhwc(b, tensor, len(weight.shape) - 2)))
+        return b.from_nhwc(convolve(b.to_nhwc(tensor, len(weight.shape) - 2)))
 
     return weighted_sum(b, x, weight, bias, window, groups, arrange, apply)
-
-
-def linear(b: LayerBuilder, x: Value, weight: Value, bias: Value | None = None) -> Value:
-    """`x @ weight.T + bias`."""
-    if isinstance(x, PerToken) and isinstance(weight, Constant) and (blocks := weight.blocks()):
-        return x.linear(b, *blocks, bias)
-    features = weight.shape[-1]
-
-    def apply(convolve: Convolve, tensor: ir.Tensor) -> ir.Tensor:
-        return b.result(convolve(b.reshape(tensor, (1, 1, tensor.size // features, features))))
-
-    return weighted_sum(
-        b, x, weight, bias, ir.Window(), 1, lambda w: w.reshape(-1, 1, 1, features), apply
-    )
 
 
 def weighted_sum(
@@ -117,6 +101,56 @@ def _integer_conv(
     coarser = np.maximum(1, np.ceil(np.abs(bias) / scale / room))
     weights = np.rint(steps / coarser.reshape(-1, 1, 1, 1)).astype(np.int8)
     biases = np.rint(bias / (scale * coarser)).astype(np.int64)
-    return replace(
-        conv, weight=weights, bias=biases, zero_point=x.qparams.zero_point
-    ), scale * coarser
+    conv = replace(conv, weight=weights, bias=biases, zero_point=x.qparams.zero_point)
+    return conv, scale * coarser
+
+
+def transposed_convolution(
+    b: LayerBuilder, x: Value, weight: Value, bias: Value | None, window: ir.Window, groups: int = 1
+) -> Value:
+    """A plain convolution for each phase of the stride, interleaved. No input is zero-stuffed.
+
+    `weight` is (inputs, outputs / groups, *kernel). The window's padding is cropped off the result.
+    """
+    dims, outputs = len(weight.shape) - 2, weight.shape[1]
+    kernel, (down, across) = window.kernel, window.stride
+    sizes = image_size(x.shape, dims), image_size(b.shape, dims)
+    rows, columns = map(_Phases, kernel, window.stride, window.dilation, window.padding, *sizes)
+
+    def arrange(w: np.ndarray) -> np.ndarray:
+        w = np.pad(w.reshape(groups, -1, outputs, *kernel), [(0, 0)] * 3 + [(0, 1)] * 2)
+        w = w[:, :, :, rows.taps][..., columns.taps].transpose(0, 3, 5, 2, 4, 6, 1)
+        return w.reshape(-1, *w.shape[4:])  # by group, row phase, column phase and output
+
+    def apply(convolve: Convolve, tensor: ir.Tensor) -> ir.Tensor:
+        phases = convolve(b.to_nhwc(tensor, dims))
+        batch, height, width, _ = phases.shape
+        phases = b.reshape(phases, (batch * height, width, groups, down, across, outputs))
+        pixels = b.transpose(phases, (0, 3, 1, 4, 2, 5))
+        pixels = b.reshape(pixels, (batch, height * down, width * across, groups * outputs))
+        kept = (range(batch), rows.kept, columns.kept, range(groups * outputs))
+        is_cropped = tuple(map(len, kept)) != pixels.shape
+        return b.from_nhwc(b.add(ir.Slice(kept), pixels) if is_cropped else pixels)
+
+    if isinstance(bias, Constant):
+        bias = Constant(b, bias.array.reshape(groups, 1, outputs).repeat(down * across, axis=1))
+    lengths = rows.taps.shape[1], columns.taps.shape[1]
+    window = ir.Window(lengths, padding=(rows.padding, columns.padding))
+    return weighted_sum(b, x, weight, bias, window, groups, arrange, apply)
+
+
+class _Phases:
+    """One axis of a transposed convolution: output `i * stride + phase` from inputs near `i`."""
+
+    def __init__(
+        self, kernel: int, stride: int, dilation: int, crop: ir.Shape, inputs: int, outputs: int
+    ) -> None:
+        length = -(-((kernel - 1) * dilation + 1) // stride)
+        offsets = np.arange(stride)[:, None] + np.arange(length)[::-1] * stride
+        tap, between = np.divmod(offsets, dilation)
+        self.taps = np.where((between == 0) & (tap < kernel), tap, kernel)  # `kernel` is a zero
+        skipped = min(crop[0] // stride, length - 1)
+        first = crop[0] - skipped * stride
+        self.kept = range(first, first + outputs)
+        after = max(0, -(-self.kept.stop // stride) - inputs + skipped)
+        self.padding = length - 1 - skipped, after

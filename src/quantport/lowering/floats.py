@@ -87,9 +87,8 @@ def log(x: ir.Expr) -> ir.Expr:
     near_one = (bits - (power << 23)).bitcast()
     ratio = (near_one - 1) / (near_one + 1)
     series = polynomial(ratio * ratio, [2 / n for n in (1, 3, 5, 7, 9)])
-    return where(
-        positive(x), ratio * series + power.cast(ir.FLOAT32) * math.log(2), constant(-math.inf)
-    )
+    result = ratio * series + power.cast(ir.FLOAT32) * math.log(2)
+    return where(positive(x), result, constant(-math.inf))
 
 
 def rsqrt(x: ir.Expr) -> ir.Expr:
@@ -140,6 +139,66 @@ def sin(x: ir.Expr, turns: float = 0) -> ir.Expr:
     phase = x * (1 / math.tau) + turns
     phase = phase - nearest(phase)
     angle = phase.minimum(0.5 - phase).maximum(-0.5 - phase) * math.tau  # within a quarter turn
-    return angle * polynomial(
-        angle * angle, [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)]
-    )
+    series = [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)]
+    return angle * polynomial(angle * angle, series)
+
+
+def _elu(x: ir.Expr, alpha: float, scale: float = 1, input_scale: float = 1) -> ir.Expr:
+    return (x.maximum(0) + (exp(x.minimum(0) * input_scale) - 1) * alpha) * scale
+
+
+def _gelu(x: ir.Expr, approximate: str) -> ir.Expr:
+    if approximate == "tanh":
+        return x * sigmoid((x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
+    return x * (erf(x * math.sqrt(0.5)) + 1) * 0.5
+
+
+def _hardsigmoid(x: ir.Expr) -> ir.Expr:
+    return (x + 3).maximum(0).minimum(6) / 6
+
+
+def _softplus(x: ir.Expr, beta: float, threshold: float) -> ir.Expr:
+    return where(positive(x * beta - threshold), x, softplus(x * beta) / beta)
+
+
+# By their names in ATen. Each takes an expression for each tensor, and then its constants.
+FUNCTIONS: dict[str, ir.Body] = {
+    **{f.__name__: f for f in (erf, exp, floor, log, rsqrt, sigmoid, sign, sin, sqrt, tanh)},
+    "abs": magnitude,
+    "ceil": lambda x: 0 - floor(0 - x),
+    "celu": lambda x, alpha: _elu(x, alpha, 1, 1 / alpha),
+    "cos": lambda x: sin(x, 0.25),
+    "elu": _elu,
+    "expm1": lambda x: exp(x) - 1,
+    "gelu": _gelu,
+    "hardshrink": lambda x, limit: x * positive(magnitude(x) - limit),
+    "hardsigmoid": _hardsigmoid,
+    "hardswish": lambda x: x * _hardsigmoid(x),
+    "leaky_relu": lambda x, slope: x.maximum(0) + x.minimum(0) * slope,
+    "log10": lambda x: log(x) * (1 / math.log(10)),
+    "log1p": lambda x: log(x + 1),
+    "log2": lambda x: log(x) * (1 / math.log(2)),
+    "log_sigmoid": lambda x: 0 - softplus(0 - x),
+    "mish": lambda x: x * tanh(softplus(x)),
+    "neg": lambda x: x * -1,
+    "reciprocal": lambda x: power(x, -1),
+    "round": nearest,
+    "selu": lambda x: _elu(x, 1.6732632423543772, 1.0507009873554805),
+    "silu": lambda x: x * sigmoid(x),
+    "softplus": _softplus,
+    "softshrink": lambda x, limit: x - x.maximum(-limit).minimum(limit),
+    "square": lambda x: x * x,
+    "threshold": lambda x, limit, y: where(positive(x - limit), x, constant(y)),
+    "trunc": truncate,
+    "logical_not": lambda x: 1 - nonzero(x - 0),
+    "logical_and": lambda x, y: nonzero(x - 0) * nonzero(y - 0),
+    "logical_or": lambda x, y: nonzero(x - 0).maximum(nonzero(y - 0)),
+}
+COMPARISONS: dict[str, ir.Body] = {
+    "eq": lambda x, y: 1 - nonzero(x - y),
+    "ne": lambda x, y: nonzero(x - y),
+    "gt": lambda x, y: positive(x - y),
+    "le": lambda x, y: 1 - positive(x - y),
+    "lt": lambda x, y: positive(0 - (x - y)),
+    "ge": lambda x, y: 1 - positive(0 - (x - y)),
+}

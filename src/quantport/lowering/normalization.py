@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantport import ir
-from quantport.ir.builder import Body
 from quantport.lowering import floats
 from quantport.lowering.affine import SUM_BITS
 from quantport.lowering.builder import LayerBuilder
@@ -156,7 +155,7 @@ def _spread(
     """The root of `sum(deviation**2) / divisor`, or its square."""
 
     def in_float() -> ir.Tensor:
-        finish: Body = (lambda mean: mean) if squared else floats.sqrt
+        finish: ir.Body = (lambda mean: mean) if squared else floats.sqrt
         totals = _float_squares(b, x, axes, centred)[1]
         return b.result(b.map(lambda total: finish(total * (1 / divisor)), totals))
 

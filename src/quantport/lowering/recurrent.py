@@ -10,12 +10,11 @@ from dataclasses import dataclass, replace
 
 from quantport import ir
 from quantport.lowering.builder import LayerBuilder
-from quantport.lowering.cells import CellEquations, CellKind
-from quantport.lowering.convolution import linear
+from quantport.lowering.cells import CellEquations, CellFormats, CellKind, CellWeights, fixed_point
+from quantport.lowering.matmul import linear
 from quantport.lowering.movement import take
 from quantport.lowering.qparams import QParams
-from quantport.lowering.recurrent_formats import CellFormats, CellWeights, NumberFormat, fixed_point
-from quantport.lowering.values import Constant, Deferred, Value
+from quantport.lowering.values import Constant, Deferred, Value, read
 
 State = list[ir.Tensor]  # a layer's hidden state, and any memory
 _Cell = tuple[CellWeights, State]
@@ -40,7 +39,7 @@ def recurrent(
     steps, order = x.shape[batch_first], (1, 0, 2) if batch_first else (0, 1, 2)
     formats = fixed_point(b, kind, x, steps, initial, stack, calibrated) or CellFormats()
     network = _Network(b, kind, formats)
-    sequences, source = [b.transpose(formats.input.write(x), order)], formats.input
+    sequences, source = [b.transpose(x.write(formats.input), order)], formats.input
     states = [network.initial(initial, index) for index in range(len(stack))]
     if bidirectional:  # a layer needs all steps of the one below
         groups = [[[index], [index + 1]] for index in range(0, len(stack), 2)]
@@ -56,15 +55,14 @@ def recurrent(
         sequences, source = results, formats.hidden
 
     def output(qparams: QParams | None = None) -> ir.Tensor:
-        target = NumberFormat(qparams=qparams)
-        parts = [target.write(formats.hidden.read(b, sequence)) for sequence in sequences]
+        parts = [read(b, sequence, formats.hidden).write(qparams) for sequence in sequences]
         return b.transpose(b.concat(parts, 2), order)
 
     shape = (*x.shape[:2], len(sequences) * initial[0].shape[2])
     values: list[Value] = [Deferred(shape, output, output)]
     for position, start in enumerate(initial):
         end = b.reshape(b.concat([state[position] for state in states], 0), start.shape)
-        values.append((formats.hidden, formats.memory)[position].read(b, end))
+        values.append(read(b, end, (formats.hidden, formats.memory)[position]))
     return values
 
 
@@ -76,15 +74,11 @@ class _Network:
 
     def initial(self, given: Sequence[Value], index: int) -> State:
         rows = [take(self.b, x, {0: slice(index, index + 1)}, x.shape[1:]) for x in given]
-        memory = [self.formats.memory.write(rows[-1])] if self.kind in ("lstm", "gru") else []
-        return [self.formats.hidden.write(rows[0]), *memory]
+        memory = [rows[-1].write(self.formats.memory)] if self.kind in ("lstm", "gru") else []
+        return [rows[0].write(self.formats.hidden), *memory]
 
     def loop(
-        self,
-        sequences: Sequence[ir.Tensor],
-        source: NumberFormat,
-        parts: Sequence[_Cell],
-        reverse: bool,
+        self, sequences: list[ir.Tensor], source: QParams | None, parts: list[_Cell], reverse: bool
     ) -> tuple[ir.Tensor, list[State]]:
         """The hidden state of the last layer at every step, and where each layer's state ends."""
         b = self.b
@@ -105,21 +99,21 @@ class _Network:
         return next(results), ends
 
     def step(
-        self, rows: Sequence[ir.Tensor], source: NumberFormat, parts: Sequence[_Cell]
+        self, rows: list[ir.Tensor], source: QParams | None, parts: list[_Cell]
     ) -> list[State]:
         b, formats = self.b, self.formats
-        equations = CellEquations(b, formats.unprojected.bits, formats.memory.bits)
-        x, ends = source.read(b, b.concat(rows, 1)), []
+        equations = getattr(CellEquations(b, formats), self.kind)
+        x, ends = read(b, b.concat(rows, 1), source), []
         for layer, (hidden, *memory) in parts:
             sums = (
                 _linear(b, x, layer.input_weight, layer.input_bias),
-                _linear(b, formats.hidden.read(b, hidden), layer.hidden_weight, layer.hidden_bias),
+                _linear(b, read(b, hidden, formats.hidden), layer.hidden_weight, layer.hidden_bias),
             )
-            hidden, *memory = getattr(equations, self.kind)(*map(formats.sums.write, sums), *memory)
+            hidden, *memory = equations(*(each.write(formats.sums) for each in sums), *memory)
             if layer.projection:
-                unprojected = formats.unprojected.read(b, hidden)
-                hidden = formats.hidden.write(_linear(b, unprojected, layer.projection, None))
-            x = formats.hidden.read(b, hidden)
+                unprojected = read(b, hidden, formats.unprojected)
+                hidden = _linear(b, unprojected, layer.projection, None).write(formats.hidden)
+            x = read(b, hidden, formats.hidden)
             ends.append([hidden, *memory])
         return ends
 

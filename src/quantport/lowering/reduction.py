@@ -10,7 +10,6 @@ from quantport import ir
 from quantport.lowering.builder import LayerBuilder
 from quantport.lowering.indexing import gathered, padded_by_one
 from quantport.lowering.qparams import INTEGER, QParams
-from quantport.lowering.spatial import from_nhwc, to_nhwc
 from quantport.lowering.values import Deferred, Floats, Quantized, Value, integer_or_float
 
 Axes = Sequence[int] | None  # None or an empty list stands for all axes
@@ -42,7 +41,7 @@ def total(b: LayerBuilder, x: Value, axes: Axes = None, factor: float = 1) -> Va
         if len(x.shape) == 4 and axes == [2, 3]:  # every target has a fast kernel for pooling
             window = ir.Window((x.shape[2], x.shape[3]))
             pool = ir.Pool("sum", window, codes.qparams.zero_point, rescale)
-            return from_nhwc(b, b.add(pool, to_nhwc(b, codes.tensor, 2)))
+            return b.from_nhwc(b.add(pool, b.to_nhwc(codes.tensor, 2)))
         return b.result(b.reduce("sum", axes, codes.qparams.steps, codes.tensor, rescale=rescale))
 
     if codes := x.summable_codes():

@@ -1,20 +1,27 @@
-"""Softmax: each row's maximum, a sum of table entries, and one reciprocal or logarithm of it."""
+"""Softmax: each row's maximum, a sum of table entries, and one reciprocal or logarithm of it.
+
+Attention masks are taken off its input first, so that the scores stay integers.
+"""
 
 import math
+from dataclasses import replace
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from quantport import ir
-from quantport.ir.builder import Body
 from quantport.lowering import floats
-from quantport.lowering.affine import SUM_BITS
+from quantport.lowering.affine import SUM_BITS, Affine, Term
+from quantport.lowering.arithmetic import Where
 from quantport.lowering.builder import LayerBuilder
 from quantport.lowering.functions import LOG_BITS, bits_for, log2, magnitude, reciprocal, select
-from quantport.lowering.masks import unmasked
-from quantport.lowering.qparams import QParams
+from quantport.lowering.qparams import BOOLEAN, QParams
 from quantport.lowering.reduction import Axes, reduced_axes
-from quantport.lowering.values import Quantized, Value, integer_or_float
+from quantport.lowering.tables import ENDLESS, MASKING
+from quantport.lowering.values import Constant, Quantized, Value, integer_or_float
+
+_SWALLOWING = 1e7  # a float32 sum with a number this large keeps nothing of a score
 
 
 def softmax(b: LayerBuilder, x: Value, axis: int, *, safe: bool = False) -> Value:
@@ -27,7 +34,7 @@ def softmax(b: LayerBuilder, x: Value, axis: int, *, safe: bool = False) -> Valu
         shares = b.map(lambda real, top, total: floats.exp(real - top) / total, reals, tops, totals)
         return b.result(shares)
 
-    scores, masks = unmasked(x, axis if axis < 0 else axis - len(x.shape))
+    scores, masks = _unmasked(x, axis if axis < 0 else axis - len(x.shape))
     if scores and (scores.shape != b.shape or not b.shape):
         scores = None
 
@@ -57,7 +64,7 @@ def log_sum_exp(b: LayerBuilder, x: Value, axes: Axes) -> Value:
     return _with_log_sum(b, x, reduced_axes(x, axes), lambda _, top, log: top + log)
 
 
-def _with_log_sum(b: LayerBuilder, x: Value, axes: list[int], body: Body) -> Value:
+def _with_log_sum(b: LayerBuilder, x: Value, axes: list[int], body: ir.Body) -> Value:
     """`body` adds up some of: a score, its row's largest, and `log(sum(exp(score - largest)))`."""
 
     def in_float() -> ir.Tensor:
@@ -129,3 +136,64 @@ def _float_rows(
     reals = x.floats()
     top = b.reduce("max", axes, lambda real: real, reals)
     return reals, top, b.reduce("sum", axes, lambda real, top: floats.exp(real - top), reals, top)
+
+
+class _Mask(NamedTuple):
+    kept: ir.Tensor  # a 1 where a score counts
+    uniform: bool  # a row that is wholly masked gets equal weights, rather than none
+
+
+def _unmasked(x: Value, axis: int) -> tuple[Quantized | None, list[_Mask]]:
+    """The quantized scores behind any masks, for a softmax along `axis`, which is negative."""
+    if isinstance(x, Where):
+        for scores, fill, bit in ((x.no, x.yes, _cleared), (x.yes, x.no, lambda bit: bit)):
+            if isinstance(fill, Constant) and fill.array.max() <= MASKING:
+                codes, masks = _unmasked(scores, axis)
+                kept = x.b.map(bit, x.condition.quantize(BOOLEAN))
+                uniform = fill.array.max() > -np.inf and _may_hide_a_row(kept, axis)
+                return codes, [*masks, _Mask(kept, uniform)]
+    if isinstance(x, Affine):
+        rest, shown = [term for term in x.terms if not _is_mask(term)], x.offset > MASKING
+        plain = len(rest) == 1 and rest[0].step.size == 1 and rest[0].step > 0
+        if plain and not x.offset[shown].any():
+            masks = [
+                _added(x.b, x.b.map(_raised, term.source.tensor), term.step.min(), axis)
+                for term in filter(_is_mask, x.terms)
+            ]
+            if not shown.all():
+                kept = ir.Tensor.constant(np.asarray(shown, np.int8))
+                masks.append(_added(x.b, kept, -x.offset[~shown].max(), axis))
+            source = rest[0].source
+            qparams = replace(source.qparams, scale=rest[0].step.item())
+            return Quantized(x.b, source.tensor, qparams), masks
+    return x.small_codes(), []
+
+
+def _added(b: LayerBuilder, kept: ir.Tensor, depth: float, axis: int) -> _Mask:
+    """A mask that subtracts `depth`. A small depth changes nothing in a wholly masked row."""
+    endless = ENDLESS / 1e3 < depth < ENDLESS * 1e3 or np.isinf(depth)
+    if endless or not _may_hide_a_row(kept, axis):
+        return _Mask(kept, uniform=False)
+    if depth >= _SWALLOWING:
+        return _Mask(kept, uniform=True)
+    kept = b.reshape(kept, (1,) * (-axis - kept.rank) + kept.shape)
+    some = b.reduce("max", [axis], lambda bit: bit, kept)
+    return _Mask(b.map(lambda bit, other: bit.maximum(_cleared(other)), kept, some), uniform=False)
+
+
+def _may_hide_a_row(kept: ir.Tensor, axis: int) -> bool:
+    return kept.data is None or kept.rank < -axis or not kept.data.any(axis).all()
+
+
+def _is_mask(term: Term) -> bool:
+    qparams = term.source.qparams
+    two_levels = (qparams.low, qparams.high, qparams.zero_point) == (-1, 0, 0)
+    return two_levels and bool(np.all(-term.step <= MASKING))
+
+
+def _raised(code: ir.Expr) -> ir.Expr:
+    return (code.cast(ir.INT32) + 1).cast(ir.INT8)
+
+
+def _cleared(bit: ir.Expr) -> ir.Expr:
+    return (1 - bit.cast(ir.INT32)).cast(bit.dtype)

@@ -21,13 +21,18 @@ Move = Callable[[ir.Tensor], ir.Tensor]
 
 
 class Value(ABC):
+    b: LayerBuilder  # where its nodes go
     shape: ir.Shape
 
     @abstractmethod
-    def quantize(self, qparams: QParams) -> ir.Tensor: ...
-
-    @abstractmethod
     def floats(self) -> ir.Tensor: ...
+
+    def quantize(self, qparams: QParams) -> ir.Tensor:
+        return self.b.map(qparams.from_float, self.floats())
+
+    def write(self, qparams: QParams | None) -> ir.Tensor:
+        """Codes, or floats if there are no `qparams`. `read` is the inverse."""
+        return self.quantize(qparams) if qparams else self.floats()
 
     def exact(self) -> "Quantized | None":
         """The value as codes, if it is already quantized."""
@@ -96,9 +101,6 @@ class Floats(Value):
     def __init__(self, b: LayerBuilder, tensor: ir.Tensor) -> None:
         self.b, self.tensor, self.shape = b, tensor, tensor.shape
 
-    def quantize(self, qparams: QParams) -> ir.Tensor:
-        return self.b.map(qparams.from_float, self.tensor)
-
     def floats(self) -> ir.Tensor:
         return self.tensor
 
@@ -118,15 +120,12 @@ class Deferred(Value):
         # No functools.cache: recipes call each other, and its frames would fill the C stack.
         self._written: dict[QParams | None, ir.Tensor] = {}
 
-    def quantize(self, qparams: QParams) -> ir.Tensor:
+    def write(self, qparams: QParams | None = None) -> ir.Tensor:
         if qparams not in self._written:
-            self._written[qparams] = self._in_integers(qparams)
+            self._written[qparams] = self._in_integers(qparams) if qparams else self._in_float()
         return self._written[qparams]
 
-    def floats(self) -> ir.Tensor:
-        if None not in self._written:
-            self._written[None] = self._in_float()
-        return self._written[None]
+    quantize = floats = write
 
     def computed_floats(self) -> ir.Tensor | None:
         return self._written.get(None)
@@ -158,7 +157,7 @@ class QuantizedArray(NamedTuple):
 
 
 class Constant(Value):
-    """A tensor that is known now. `quantized` has the integers behind it, if there are any."""
+    """A tensor that is known when compiling. `quantized` has any integers behind it."""
 
     def __init__(
         self, b: LayerBuilder, data: np.ndarray, quantized: QuantizedArray | None = None
@@ -204,12 +203,13 @@ class Constant(Value):
         return Quantized(self.b, ir.Tensor.constant(codes), qparams)
 
 
-def as_value(b: LayerBuilder, x: Value | float) -> Value:
-    """A Python float counts as a float32."""
-    if isinstance(x, Value):
-        return x
-    with np.errstate(over="ignore"):
-        return Constant(b, np.array(x, np.float32 if isinstance(x, float) else None))
+def is_computed(x: object) -> bool:
+    """Whether an argument is known only at run time."""
+    return isinstance(x, Value) and not isinstance(x, Constant)
+
+
+def read(b: LayerBuilder, x: ir.Tensor, qparams: QParams | None) -> Quantized | Floats:
+    return Quantized(b, x, qparams) if qparams else Floats(b, x)
 
 
 def integer_or_float(

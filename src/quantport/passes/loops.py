@@ -34,9 +34,8 @@ def trim_loops(graph: ir.Graph, optimize_body: Pass) -> ir.Graph:
             return node
         kept = [i for i, x in enumerate(node.outputs) if i < op.carried or x in read]
         body = optimize_body(replace(op.body, outputs=[op.body.outputs[i] for i in kept]))
-        return replace(
-            node, op=replace(op, body=body), outputs=tuple(node.outputs[i] for i in kept)
-        )
+        outputs = tuple(node.outputs[i] for i in kept)
+        return replace(node, op=replace(op, body=body), outputs=outputs)
 
     return replace(graph, nodes=list(map(trimmed, graph.nodes)))
 

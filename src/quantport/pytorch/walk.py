@@ -1,29 +1,33 @@
-"""Walks the canonical graph and lowers each call."""
+"""Walks the canonical graph, and folds or lowers each call."""
 
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from quantport import ir
 from quantport.errors import QuantportError
 from quantport.lowering.boundary import Boundary
-from quantport.lowering.values import Quantized, Value
+from quantport.lowering.values import Constant, Quantized, QuantizedArray, Value, is_computed
 from quantport.pytorch.capture import Program
-from quantport.pytorch.compat import decomposed
+from quantport.pytorch.compat import decomposed, pytree
 from quantport.pytorch.decomposition import decompose
 from quantport.pytorch.limits import check_tensor
-from quantport.pytorch.nodes import arguments, written_state
+from quantport.pytorch.nodes import arguments, is_random, written_state
 from quantport.pytorch.rules import REARRANGING, RULES, pointwise
-from quantport.pytorch.rules.builder import NodeBuilder, numpy_dtype
-from quantport.pytorch.rules.constants import TensorConstant, fold, is_constant
+from quantport.pytorch.rules.builder import NodeBuilder, TensorConstant, numpy_dtype, tensor_of
 
+_DEQUANTIZERS = (
+    decomposed.dequantize_per_tensor,
+    decomposed.dequantize_per_channel,
+    decomposed.dequantize_per_channel_group,
+)
 _FRAMES_PER_NODE = 10
 
 
@@ -46,7 +50,7 @@ def lower(program: Program) -> Lowered:
         sys.setrecursionlimit(limit)
 
 
-def _lower(exported: ExportedProgram, examples: tuple[torch.Tensor, ...]) -> Lowered:
+def _lower(exported: ExportedProgram, examples: tuple[Tensor, ...]) -> Lowered:
     signature = exported.graph_signature
     nodes = {node.name: node for node in exported.graph.nodes}
     stored = {**exported.state_dict, **exported.constants}
@@ -87,21 +91,21 @@ def _lower(exported: ExportedProgram, examples: tuple[torch.Tensor, ...]) -> Low
     quantize = decomposed.quantize_per_tensor
     calls = (n for n in values if getattr(n.target, "overloadpacket", None) is quantize)
     codes = {n: values[n] for n in calls if type(values[n]) is Quantized}
-    floats = {
-        n: x for n, v in values.items() if isinstance(v, Value) and (x := v.computed_floats())
-    }
-    return Lowered(graph, exported, codes, floats)
+    floats = {n: x.computed_floats() for n, x in values.items() if isinstance(x, Value)}
+    return Lowered(graph, exported, codes, {n: x for n, x in floats.items() if x})
 
 
 def _lower_call(b: NodeBuilder, values: dict[fx.Node, Any]) -> Any:
     if b.node.target is operator.getitem:
         results, index = fx.map_arg(arguments(b.node), values.__getitem__)
+        results = [results] if isinstance(results, Value) else results
         if index >= len(results):
             raise b.refusal(f"result {index} is not supported", "Use the first result only")
         return results[index]
     _check_shapes(b)
-    if is_constant(b.node, values):
-        return fold(b, values, REARRANGING)
+    inputs = (values[node] for node in b.node.all_input_nodes)
+    if not any(map(is_computed, inputs)) and not is_random(b.node):
+        return _folded(b, values)
     if value := pointwise.without_rule(b, values):
         return value
     if b.node.target in RULES:
@@ -115,6 +119,34 @@ def _lower_call(b: NodeBuilder, values: dict[fx.Node, Any]) -> Any:
         "this operator is not supported",
         "Replace it with supported ones (docs/operators.md), or move it out of the model",
     )
+
+
+def _folded(b: NodeBuilder, values: dict[fx.Node, Any]) -> Any:
+    """PyTorch evaluates a call on constants. Moving a quantized constant keeps its integers."""
+    target: Any = b.node.target
+
+    def given(nodes: Any, part: Callable[[Any], Tensor]) -> Any:
+        return fx.map_arg(nodes, lambda n: part(x) if isinstance(x := values[n], Constant) else x)
+
+    def call(part: Callable[[Any], Tensor]) -> Any:
+        args, kwargs = given((b.node.args, b.node.kwargs), part)
+        return target(*args, **kwargs)
+
+    def quantized(tensor: Tensor, steps: Tensor, scale: Tensor) -> Constant:
+        return TensorConstant(b, tensor, QuantizedArray(steps.numpy(), scale.numpy()))
+
+    results = call(tensor_of)
+    if getattr(target, "overloadpacket", None) in _DEQUANTIZERS:
+        codes, scale, zero_point, axis, *_ = given(arguments(b.node), tensor_of)
+        scale = torch.as_tensor(scale, dtype=torch.float64).numpy()
+        zero_point = torch.as_tensor(0 if zero_point is None else zero_point).int().numpy()
+        integers = QuantizedArray.of(codes.int().numpy(), scale, zero_point, axis)
+        return TensorConstant(b, results, integers)
+    if target in REARRANGING and all(values[node].quantized for node in b.node.all_input_nodes):
+        steps = call(lambda x: torch.from_numpy(x.quantized.steps.copy()))
+        scales = call(lambda x: torch.from_numpy(x.quantized.scale.copy()))
+        return pytree.tree_map(quantized, results, steps, scales)
+    return pytree.tree_map_only(Tensor, lambda x: TensorConstant(b, x), results)
 
 
 @contextmanager
@@ -140,13 +172,13 @@ def _require_elements(b: NodeBuilder) -> None:
 def _check_shapes(b: NodeBuilder) -> None:
     results: Any = b.node.meta.get("val")
     for result in results if isinstance(results, tuple | list) else [results]:
-        sizes = result.shape if isinstance(result, torch.Tensor) else [result]
+        sizes = result.shape if isinstance(result, Tensor) else [result]
         if any(isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) for size in sizes):
             raise b.refusal(
                 "its shape or value is not fixed, and this target plans all memory ahead",
                 "Compile without dynamic_shapes, and avoid shapes that depend on the data",
             )
-        if isinstance(result, torch.Tensor):
+        if isinstance(result, Tensor):
             check_tensor(b.layer, sizes)
 
 

@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from quantport.ir.graph import Node, SingleOp
+from quantport.ir.graph import Node, Op
 from quantport.ir.ops.window import Window
 from quantport.ir.rescale import WIDE_MULTIPLIER_BITS, Rescale
 from quantport.ir.tensor import FLOAT32, INT8, INT16, INT32, Shape, Tensor, Type, limits, require
@@ -69,7 +69,7 @@ def _multiply_add(total: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
-class Conv(SingleOp):
+class Conv(Op):
     """`bias + sum((x - zero_point) * weight)` over a window of an NHWC tensor.
 
     `weight` is (outputs, height, width, inputs / groups): int8 with an int64 `bias`, or both
@@ -130,7 +130,7 @@ class Conv(SingleOp):
 
 
 @dataclass(frozen=True, eq=False)
-class MatMul(SingleOp):
+class MatMul(Op):
     """`(a - zero_points[0]) @ (b - zero_points[1])`, of (batch, m, k) and (batch, k, n)."""
 
     zero_points: tuple[int, int] = (0, 0)
@@ -156,7 +156,7 @@ class MatMul(SingleOp):
 
 
 @dataclass(frozen=True, eq=False)
-class Pool(SingleOp):
+class Pool(Op):
     """The largest element, or the sum of `x - zero_point`, in each window of an NHWC tensor.
 
     Padding takes no part. An average is a sum whose rescale divides: by one factor, or by one

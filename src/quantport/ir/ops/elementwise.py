@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from quantport.ir.expr import Expr
-from quantport.ir.graph import SingleOp
+from quantport.ir.graph import Op
 from quantport.ir.ops.accumulate import finish_sum, running_max, sum_type
 from quantport.ir.rescale import Rescale
 from quantport.ir.tensor import FLOAT32, INT32, Shape, Tensor, Type, require
@@ -22,7 +22,7 @@ def _domain(body: Expr, inputs: Sequence[Tensor]) -> Shape:
 
 
 @dataclass(frozen=True, eq=False)
-class Map(SingleOp):
+class Map(Op):
     body: Expr
 
     def infer(self, *inputs: Tensor) -> Type:
@@ -33,7 +33,7 @@ class Map(SingleOp):
 
 
 @dataclass(frozen=True, eq=False)
-class Reduce(SingleOp):
+class Reduce(Op):
     """Reduces the values of `body` along `axes`, in row-major order. The axes stay, as size 1.
 
     A sum is of int32, which it must fit, or of float32. `argmax` takes one axis, and gives the

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantport.ir.graph import SingleOp
+from quantport.ir.graph import Op
 from quantport.ir.tensor import INT32, Shape, Tensor, Type, require
 
 
 @dataclass(frozen=True)
-class Reshape(SingleOp):
+class Reshape(Op):
     """The same bytes under another shape."""
 
     shape: Shape
@@ -24,7 +24,7 @@ class Reshape(SingleOp):
 
 
 @dataclass(frozen=True)
-class Transpose(SingleOp):
+class Transpose(Op):
     """Axis `i` of the result is axis `order[i]` of the input."""
 
     order: tuple[int, ...]
@@ -38,7 +38,7 @@ class Transpose(SingleOp):
 
 
 @dataclass(frozen=True)
-class Pad(SingleOp):
+class Pad(Op):
     """Adds `value` before and after each axis."""
 
     padding: tuple[tuple[int, int], ...]
@@ -53,7 +53,7 @@ class Pad(SingleOp):
 
 
 @dataclass(frozen=True)
-class Slice(SingleOp):
+class Slice(Op):
     """Keeps an ascending range of each axis."""
 
     ranges: tuple[range, ...]
@@ -69,7 +69,7 @@ class Slice(SingleOp):
 
 
 @dataclass(frozen=True)
-class Concat(SingleOp):
+class Concat(Op):
     axis: int
 
     def infer(self, *inputs: Tensor) -> Type:
@@ -84,7 +84,7 @@ class Concat(SingleOp):
 
 
 @dataclass(frozen=True)
-class Gather(SingleOp):
+class Gather(Op):
     """Picks along `axis` by a vector of indices; one out of range picks the nearer end."""
 
     axis: int

@@ -1,8 +1,8 @@
 """The rule for each ATen operator. A rule only unpacks arguments for `quantport.lowering`.
 
 It takes a `NodeBuilder` and the operator's arguments in schema order, with a `Value` for each
-tensor, and returns a `Value` or a list of them. Each module has a table of rules, keyed by an
-overload, by an operator with all its overloads, or by a tuple of either.
+tensor. It returns a `Value` for the first result, or a list for several. Each module has a table of
+rules, keyed by an overload, by an operator with all its overloads, or by a tuple of either.
 """
 
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from quantport.pytorch.rules import layers, movement, pointwise, quantization, recurrent, reduction
+from quantport.pytorch.rules import layers, movement, pointwise
 from quantport.pytorch.rules.builder import Rules, aten
 
 
@@ -33,6 +33,4 @@ def _by_overload(*tables: Rules) -> Rules:
 
 
 REARRANGING = _by_overload(movement.REARRANGING)
-RULES = REARRANGING | _by_overload(
-    *(module.RULES for module in (layers, movement, pointwise, quantization, recurrent, reduction))
-)
+RULES = REARRANGING | _by_overload(layers.RULES, movement.RULES, pointwise.RULES)

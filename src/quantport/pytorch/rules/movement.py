@@ -7,18 +7,16 @@ import numpy as np
 import torch
 
 from quantport.lowering import indexing, movement
-from quantport.lowering.selection import Where
-from quantport.lowering.values import Constant, Value
+from quantport.lowering.arithmetic import Where
+from quantport.lowering.values import Constant, Value, is_computed
 from quantport.pytorch.compat import pytree
 from quantport.pytorch.nodes import arguments
-from quantport.pytorch.rules.builder import NodeBuilder, Rules, aten
-from quantport.pytorch.rules.constants import TensorConstant, tensor_of
+from quantport.pytorch.rules.builder import NodeBuilder, Rules, TensorConstant, aten, tensor_of
 
 
 def _fixed_pattern(b: NodeBuilder, x: Value, *options: Any) -> Value:
     """PyTorch runs the operator on the elements' positions, so its own rules for edges hold."""
-    leaves = pytree.tree_leaves(options)
-    if any(isinstance(leaf, Value) and not isinstance(leaf, Constant) for leaf in leaves):
+    if pytree.tree_any(is_computed, options):
         raise b.refusal("it has indices that are computed at run time", "Index along one axis")
     plain = pytree.tree_map_only(Constant, tensor_of, options)
     # A resize finds its neighbours in its input's precision, so the positions must be float32.

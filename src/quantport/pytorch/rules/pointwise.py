@@ -1,20 +1,28 @@
-"""Pointwise operators: chains on one quantized tensor, integer arithmetic, and the other rules."""
+"""Pointwise operators, among them quantize and dequantize, which give a value its parameters.
 
-from collections.abc import Container
+Chains on one quantized tensor and arithmetic on integers need no rule.
+"""
+
+import math
+from collections.abc import Container, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from quantport.lowering import floats, integers, selection
-from quantport.lowering.activations import COMPARISONS, FUNCTIONS, in_float
-from quantport.lowering.arithmetic import add, clamp, divide, multiply
-from quantport.lowering.tabulated import Tabulated
-from quantport.lowering.values import Constant, Quantized, Value
+from quantport.lowering import arithmetic
+from quantport.lowering.arithmetic import Where, add, clamp, divide, in_float, multiply
+from quantport.lowering.floats import COMPARISONS, FUNCTIONS, power
+from quantport.lowering.functions import ARITHMETIC, LOGIC, divided
+from quantport.lowering.matmul import dequantize_per_token, quantize_per_token
+from quantport.lowering.qparams import QParams
+from quantport.lowering.tables import Tabulated
+from quantport.lowering.values import Constant, Quantized, Value, is_computed
+from quantport.pytorch.compat import decomposed
 from quantport.pytorch.nodes import operator_name
-from quantport.pytorch.rules.builder import NodeBuilder, Rules, aten, numpy_dtype
-from quantport.pytorch.rules.constants import tensor_of
+from quantport.pytorch.rules.builder import NodeBuilder, Rules, aten, numpy_dtype, tensor_of
 
 # Pointwise, although PyTorch does not tag them so.
 _UNTAGGED_NAMES = ("_to_copy", "floor_divide", "hardswish", "log_sigmoid", "prelu", "where")
@@ -78,15 +86,15 @@ def _in_int32(b: NodeBuilder, values: dict[fx.Node, Any], types: Container[Any])
         return None
     name = operator_name(b.node).removeprefix("bitwise_").removeprefix("logical_")
     given: Any = fx.map_arg(b.node.args, values.__getitem__)
-    if name in integers.LOGIC and dtypes == {torch.bool}:
-        body = integers.LOGIC[name]
-    elif name in integers.ARITHMETIC and len(given) == 2:
-        body = integers.ARITHMETIC[name]
+    if name in LOGIC and dtypes == {torch.bool}:
+        body = LOGIC[name]
+    elif name in ARITHMETIC and len(given) == 2:
+        body = ARITHMETIC[name]
     elif name in _DIVISIONS and isinstance(b.node.args[1], int) and (divisor := given[1]) > 0:
-        body, given = lambda x: integers.divided(x, divisor)[_DIVISIONS.index(name)], given[:1]
+        body, given = lambda x: divided(x, divisor)[_DIVISIONS.index(name)], given[:1]
     else:
         return None
-    return integers.compute(b, body, given, numpy_dtype(b.node))
+    return arithmetic.in_int32(b, *given, body=body, dtype=numpy_dtype(b.node))
 
 
 def _dtype(x: Any) -> torch.dtype | None:
@@ -97,7 +105,40 @@ def _dtype(x: Any) -> torch.dtype | None:
     return torch.int32 if isinstance(x, int) and abs(x) < 2**30 else None
 
 
+def _numbers(b: NodeBuilder, parameters: Sequence[Any]) -> list[Any]:
+    if any(map(is_computed, parameters)):
+        raise b.refusal("its scale is computed at run time", "Use static quantization")
+    return [tensor_of(x).item() if isinstance(x, Constant) else x for x in parameters]
+
+
+def _scaled(b: NodeBuilder, integers: QParams, scale: float, zero_point: int) -> QParams:
+    """The parameters under which plain `integers` stand for real numbers."""
+    if not 0 < scale < math.inf:
+        raise b.refusal(f"its scale is {scale}", "Calibrate the model on finite data")
+    return replace(integers, scale=scale, zero_point=integers.zero_point + zero_point)
+
+
+def _quantize(b: NodeBuilder, x: Value, *parameters: Any) -> Value:
+    scale, zero_point, low, high, *_ = _numbers(b, parameters)
+    integers = QParams.spanning(low, high)
+    return Quantized(b, x.quantize(_scaled(b, integers, scale, zero_point)), integers)
+
+
+def _dequantize(b: NodeBuilder, x: Value, *parameters: Any) -> Value:
+    scale, zero_point, low, high, *_ = _numbers(b, parameters)
+    known = x.exact()
+    integers = known.qparams if known and known.qparams.scale == 1 else QParams.spanning(low, high)
+    # Converting these codes again is work done for the layer that reads them.
+    reader = next((user for user in b.node.users if user.op == "call_function"), b.node)
+    qparams = _scaled(b, integers, scale, zero_point)
+    return Quantized(NodeBuilder.of(b.graph, reader), x.quantize(integers), qparams)
+
+
 RULES: Rules = {
+    decomposed.quantize_per_tensor: _quantize,
+    decomposed.dequantize_per_tensor: _dequantize,
+    decomposed.quantize_per_token.default: lambda *given: quantize_per_token(*given[:6]),
+    decomposed.dequantize_per_token.default: lambda *given: dequantize_per_token(*given[:6]),
     (aten.add.Tensor, aten.add.Scalar): add,
     (aten.sub.Tensor, aten.sub.Scalar): lambda b, x, y, alpha: add(b, x, y, -alpha),
     (aten.rsub.Tensor, aten.rsub.Scalar): lambda b, x, y, alpha: add(b, y, x, -alpha),
@@ -108,18 +149,18 @@ RULES: Rules = {
     aten.clamp_max.default: lambda b, x, high: clamp(b, x, high=high),
     aten.relu.default: partial(clamp, low=0),
     aten.relu6.default: partial(clamp, low=0, high=6),
-    aten.prelu.default: selection.prelu,
-    (aten.where.self, aten.where.Scalar): selection.Where,
-    (aten.where.ScalarOther, aten.where.ScalarSelf): selection.Where,
+    aten.prelu.default: arithmetic.prelu,
+    (aten.where.self, aten.where.Scalar): Where,
+    (aten.where.ScalarOther, aten.where.ScalarSelf): Where,
     (aten.masked_fill.Scalar, aten.masked_fill.Tensor): (
-        lambda b, x, mask, fill: selection.Where(b, mask, fill, x)
+        lambda b, x, mask, fill: Where(b, mask, fill, x)
     ),
-    (aten.maximum.default, aten.max.other, aten.clamp_min.Tensor): selection.maximum,
-    (aten.minimum.default, aten.min.other, aten.clamp_max.Tensor): selection.minimum,
-    aten.clamp.Tensor: selection.clamp_by_tensors,
+    (aten.maximum.default, aten.max.other, aten.clamp_min.Tensor): arithmetic.maximum,
+    (aten.minimum.default, aten.min.other, aten.clamp_max.Tensor): arithmetic.minimum,
+    aten.clamp.Tensor: arithmetic.clamp_by_tensors,
     aten._to_copy.default: lambda b, x, *_: b.cast(x),
-    # These apply to a tensor that is not quantized. The functions have ATen's names.
+    # These apply to a tensor that is not quantized.
     **{getattr(aten, name).default: partial(in_float, body=f) for name, f in FUNCTIONS.items()},
     **{getattr(aten, name): partial(in_float, body=f) for name, f in COMPARISONS.items()},
-    aten.pow.Tensor_Scalar: partial(in_float, body=floats.power),
+    aten.pow.Tensor_Scalar: partial(in_float, body=power),
 }
