@@ -9,8 +9,7 @@ from torch.nn import functional as F
 
 import quantport as qp
 from quantport.pytorch.capture import capture
-from quantport.pytorch.ops import CANONICAL, NAMESPACES, find_operator
-from quantport.pytorch.ops.kernels import is_out_variant
+from quantport.pytorch.ops import CANONICAL, NAMESPACES, find_operator, is_out_variant
 from quantport.pytorch.ops.upstream import defined_operators, overload_named
 from support.quantized import Lambda
 

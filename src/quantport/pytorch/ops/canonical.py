@@ -46,19 +46,19 @@ def quantize(
 
     `blocks` counts the scales along each axis of `x`. Without it, there is one for all of `x`.
     """
-    is_byte = dtype.itemsize == 1 and _is_unsigned(dtype)  # narrower types are stored as one
+    is_byte = dtype.itemsize == 1 and _is_unsigned(dtype)  # narrower types are stored as uint8
     codes = (*limits(dtype, bounds), torch.uint8 if is_byte else dtype)
     x = cast(x, torch.float32)
-    grid = _Blocks(x, blocks, scale, zero_point)
-    if grid.is_uniform:
-        return decomposed.quantize_per_tensor.default(x, *grid.numbers(), *codes)
-    if grid.axis is not None:
-        return decomposed.quantize_per_channel.default(x, *grid.shaped(-1), grid.axis, *codes)
-    if grid.is_static:
-        return grid.by_rows(
-            lambda rows: decomposed.quantize_per_channel.default(rows, *grid.shaped(-1), 0, *codes)
+    parts = _Blocks(x, blocks, scale, zero_point)
+    if parts.is_uniform:
+        return decomposed.quantize_per_tensor.default(x, *parts.numbers(), *codes)
+    if parts.axis is not None:
+        return decomposed.quantize_per_channel.default(x, *parts.shaped(-1), parts.axis, *codes)
+    if parts.is_static:
+        return parts.by_rows(
+            lambda rows: decomposed.quantize_per_channel.default(rows, *parts.shaped(-1), 0, *codes)
         )
-    return grid.by_tokens(decomposed.quantize_per_token.default, *codes)
+    return parts.by_tokens(decomposed.quantize_per_token.default, *codes)
 
 
 def dequantize(
@@ -73,24 +73,24 @@ def dequantize(
         offsets = _Blocks(x, blocks, zero_point.reshape(-1) * torch.as_tensor(scale).reshape(-1), 0)
         return dequantize(x, scale, None, bounds, blocks) - offsets.spread()
     codes = (*limits(x.dtype, bounds), x.dtype)
-    grid = _Blocks(x, blocks, scale, zero_point)
-    if grid.is_uniform:
-        return decomposed.dequantize_per_tensor.default(x, *grid.numbers(), *codes)
-    if not grid.is_static:
-        return grid.by_tokens(decomposed.dequantize_per_token.default, *codes, torch.float32)
+    parts = _Blocks(x, blocks, scale, zero_point)
+    if parts.is_uniform:
+        return decomposed.dequantize_per_tensor.default(x, *parts.numbers(), *codes)
+    if not parts.is_static:
+        return parts.by_tokens(decomposed.dequantize_per_token.default, *codes, torch.float32)
 
     def parameters(*shape: int) -> tuple[Tensor, Tensor | None]:
-        scales, zero_points = grid.shaped(*shape)
+        scales, zero_points = parts.shaped(*shape)
         return scales, zero_points if zero_points.any() else None
 
     per_channel = decomposed.dequantize_per_channel.default
-    if grid.axis is not None:
-        return per_channel(x, *parameters(-1), grid.axis, *codes)
-    if is_known(x) and x.dim() == 2 and grid.counts[0] == len(x) and grid.sizes[1] > 1:
+    if parts.axis is not None:
+        return per_channel(x, *parameters(-1), parts.axis, *codes)
+    if is_known(x) and x.dim() == 2 and parts.counts[0] == len(x) and parts.sizes[1] > 1:
         return decomposed.dequantize_per_channel_group.default(
-            x, *parameters(*grid.counts), *codes, grid.sizes[1], torch.float32
+            x, *parameters(*parts.counts), *codes, parts.sizes[1], torch.float32
         )
-    return grid.by_rows(lambda rows: per_channel(rows, *parameters(-1), 0, *codes))
+    return parts.by_rows(lambda rows: per_channel(rows, *parameters(-1), 0, *codes))
 
 
 def along(x: Tensor, axis: int, scale: Scale) -> list[int]:

@@ -9,121 +9,91 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from onnxscript import evaluator, ir
+from torch.export import ExportedProgram
 
-from quantport.pytorch.compat import decomposed
+from quantport.pytorch.ops.canonical import CANONICAL
+from quantport.pytorch.speed import quick_onnx_export
 
 Value = Any  # of the graph being built
 Parameter = Any  # a Python number, or a Value of any numeric type
+Table = dict[Callable[..., Any], Callable[..., Any]]
 
 FLOAT, INT8, UINT8, INT32 = (ir.DataType[name] for name in ("FLOAT", "INT8", "UINT8", "INT32"))
 _SHIFT = 128
 _WIDE_OPSET = 21  # brings 16-bit codes and blocked scales
 
 
-def quantize_per_tensor(
-    x: Value, scale: float, zero_point: int, quant_min: int, quant_max: int, dtype: int
-) -> Value:
+def to_onnx(program: ExportedProgram, table: Table, opset: int, **options: Any) -> ir.Model:
+    with quick_onnx_export():
+        exported: Any = torch.onnx.export(
+            program, custom_translation_table=table, opset_version=opset, verbose=False, **options
+        )
+    return exported.model
+
+
+def quantize_per_tensor(x: Value, scale: float, zero_point: int, *storage: int) -> Value:
+    """Here and below, `storage` is the schema's `quant_min`, `quant_max` and `dtype`."""
+    *bounds, dtype = storage
     if not _is_native(dtype):
-        return _quantize_by_arithmetic(x, scale, zero_point, quant_min, quant_max, dtype)
+        return _quantize_by_arithmetic(x, scale, zero_point, *storage)
     x = _as(x, FLOAT)
-    if _is_narrowed(quant_min, quant_max, dtype):  # clipping the reals keeps the pair together
-        limits = ((limit - zero_point) * scale for limit in (quant_min, quant_max))
-        x = _op().Clip(x, *(_as(limit, FLOAT) for limit in limits))
+    if _is_narrowed(*storage):  # clipping the reals keeps the pair together
+        x = _op().Clip(x, *(_as((bound - zero_point) * scale, FLOAT) for bound in bounds))
     return _from_stored(_op().QuantizeLinear(x, *_parameters(scale, zero_point, dtype)), dtype)
 
 
 def dequantize_per_tensor(
-    codes: Value,
-    scale: float,
-    zero_point: int,
-    quant_min: int,
-    quant_max: int,
-    dtype: int,
-    out_dtype: int | None = None,
+    codes: Value, scale: float, zero_point: int, *storage: int, out_dtype: int | None = None
 ) -> Value:
-    return _result(_dequantize(codes, scale, zero_point, dtype), out_dtype)
+    return _result(_dequantize(codes, scale, zero_point, storage[-1]), out_dtype)
 
 
-def quantize_per_channel(
-    x: Value,
-    scales: Value,
-    zero_points: Value,
-    axis: int,
-    quant_min: int,
-    quant_max: int,
-    dtype: int,
-) -> Value:
-    op, axis = _op(), axis % len(x.shape)
-    if _is_native(dtype) and not _is_narrowed(quant_min, quant_max, dtype):
-        parameters = _parameters(scales, zero_points, dtype)
-        return _from_stored(op.QuantizeLinear(_as(x, FLOAT), *parameters, axis=axis), dtype)
-    spread = [_along(parameter, x, axis) for parameter in (scales, zero_points)]
-    return _quantize_by_arithmetic(x, spread[0], spread[1], quant_min, quant_max, dtype)
+def quantize_per_channel(x: Value, scales: Value, zeros: Value, axis: int, *storage: int) -> Value:
+    axis, dtype = axis % len(x.shape), storage[-1]
+    if _is_native(dtype) and not _is_narrowed(*storage):
+        parameters = _parameters(scales, zeros, dtype)
+        return _from_stored(_op().QuantizeLinear(_as(x, FLOAT), *parameters, axis=axis), dtype)
+    return _quantize_by_arithmetic(x, _along(scales, x, axis), _along(zeros, x, axis), *storage)
 
 
 def dequantize_per_channel(
-    codes: Value,
-    scales: Value,
-    zero_points: Value | None,
-    axis: int,
-    quant_min: int,
-    quant_max: int,
-    dtype: int,
-    out_dtype: int | None = None,
+    codes: Value, scales: Value, zeros: Value, axis: int, *storage: int, out_dtype: Any = None
 ) -> Value:
-    op, axis = _op(), axis % len(codes.shape)
-    if zero_points is not None and not _is_native(dtype):
-        codes = op.Sub(_as(codes, INT32), _along(_as(zero_points, INT32), codes, axis))
-        zero_points, dtype = None, INT32
-    return _result(_dequantize(codes, scales, zero_points, dtype, axis=axis), out_dtype)
+    axis, dtype = axis % len(codes.shape), storage[-1]
+    if zeros is not None and not _is_native(dtype):
+        codes = _op().Sub(_as(codes, INT32), _along(_as(zeros, INT32), codes, axis))
+        zeros, dtype = None, INT32
+    return _result(_dequantize(codes, scales, zeros, dtype, axis=axis), out_dtype)
 
 
-def quantize_per_token(
-    x: Value, scales: Value, zero_points: Value, quant_min: int, quant_max: int, dtype: int
-) -> Value:
-    op = _op()
-    steps = op.Add(op.Mul(_as(x, FLOAT), _inverse(scales)), _as(zero_points, FLOAT))
-    return _saturate(op.Round(steps), quant_min, quant_max, dtype)
+def quantize_per_token(x: Value, scales: Value, zeros: Value, *storage: int) -> Value:
+    steps = _op().Add(_steps(x, scales), _as(zeros, FLOAT))
+    return _saturate(_op().Round(steps), *storage)
 
 
-def dequantize_per_token(
-    codes: Value,
-    scales: Value,
-    zero_points: Value,
-    quant_min: int,
-    quant_max: int,
-    dtype: int,
-    output_dtype: int | None = None,
-) -> Value:
-    steps = _op().Sub(_as(codes, FLOAT), _as(zero_points, FLOAT))
-    return _result(_op().Mul(steps, _as(scales, FLOAT)), output_dtype)
+def dequantize_per_token(codes: Value, scales: Value, zeros: Value, *rest: int) -> Value:
+    *_, out_dtype = rest
+    steps = _op().Sub(_as(codes, FLOAT), _as(zeros, FLOAT))
+    return _result(_op().Mul(steps, _as(scales, FLOAT)), out_dtype)
 
 
-def dequantize_per_channel_group(
-    codes: Value,
-    scales: Value,
-    zero_points: Value | None,
-    quant_min: int,
-    quant_max: int,
-    dtype: int,
-    group_size: int = 128,
-    output_dtype: int | None = None,
-) -> Value:
+def dequantize_per_channel_group(codes: Value, scales: Value, zeros: Value, *rest: int) -> Value:
+    low, high, dtype, group_size, out_dtype = rest
     op, shape = _op(), list(codes.shape)
     size = min(group_size, shape[-1])
     blocked = op.version >= _WIDE_OPSET and dtype != INT32
     layout = [*shape[:-1], -1] if blocked else [-1]
     scales = op.Reshape(scales, layout)
-    zero_points = None if zero_points is None else op.Reshape(zero_points, layout)
+    zeros = None if zeros is None else op.Reshape(zeros, layout)
     if blocked:
-        y = _dequantize(codes, scales, zero_points, dtype, axis=len(shape) - 1, block_size=size)
+        y = _dequantize(codes, scales, zeros, dtype, axis=len(shape) - 1, block_size=size)
     else:
         groups = op.Reshape(codes, [-1, size])
         groups.shape = ir.Shape([None, size])
-        y = dequantize_per_channel(groups, scales, zero_points, 0, quant_min, quant_max, dtype)
-        y = op.Reshape(y, shape)
-    return _result(y, output_dtype)
+        y = op.Reshape(dequantize_per_channel(groups, scales, zeros, 0, low, high, dtype), shape)
+    return _result(y, out_dtype)
 
 
 def _op() -> Any:
@@ -138,8 +108,8 @@ def _is_native(dtype: int) -> bool:
     return size == 1 or (size == 2 and _op().version >= _WIDE_OPSET)
 
 
-def _is_narrowed(quant_min: int, quant_max: int, dtype: int) -> bool:
-    return (quant_min, quant_max) != (ir.DataType(dtype).min, ir.DataType(dtype).max)
+def _is_narrowed(low: int, high: int, dtype: int) -> bool:
+    return (low, high) != (ir.DataType(dtype).min, ir.DataType(dtype).max)
 
 
 def _as(x: Parameter, dtype: int) -> Value:
@@ -198,32 +168,18 @@ def _dequantize(
     return op.DequantizeLinear(steps, _as(scale, FLOAT), **layout)
 
 
-def _inverse(scale: Parameter) -> Value:
-    return _op().Reciprocal(_as(scale, FLOAT))
+def _steps(x: Value, scale: Parameter) -> Value:
+    return _op().Mul(_as(x, FLOAT), _op().Reciprocal(_as(scale, FLOAT)))
 
 
-def _quantize_by_arithmetic(
-    x: Value, scale: Parameter, zero_point: Parameter, quant_min: int, quant_max: int, dtype: int
-) -> Value:
-    op = _op()
-    steps = op.Round(op.Mul(_as(x, FLOAT), _inverse(scale)))
-    return _saturate(op.Add(steps, _as(zero_point, FLOAT)), quant_min, quant_max, dtype)
+def _quantize_by_arithmetic(x: Value, scale: Parameter, zero: Parameter, *storage: int) -> Value:
+    return _saturate(_op().Add(_op().Round(_steps(x, scale)), _as(zero, FLOAT)), *storage)
 
 
-def _saturate(steps: Value, quant_min: int, quant_max: int, dtype: int) -> Value:
-    largest = min(quant_max, 2**31 - 128)  # the largest int32 that is exact as a float32
-    return _op().Cast(_op().Clip(steps, _as(quant_min, FLOAT), _as(largest, FLOAT)), to=dtype)
+def _saturate(steps: Value, low: int, high: int, dtype: int) -> Value:
+    largest = min(high, 2**31 - 128)  # the largest int32 that is exact as a float32
+    return _op().Cast(_op().Clip(steps, _as(low, FLOAT), _as(largest, FLOAT)), to=dtype)
 
 
-TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {
-    getattr(decomposed, function.__name__).default: function
-    for function in (
-        quantize_per_tensor,
-        dequantize_per_tensor,
-        quantize_per_channel,
-        dequantize_per_channel,
-        quantize_per_token,
-        dequantize_per_token,
-        dequantize_per_channel_group,
-    )
-}
+# Each canonical operator is translated by the function of its name.
+TRANSLATIONS: Table = {op: globals()[op.overloadpacket.__name__] for op in CANONICAL}

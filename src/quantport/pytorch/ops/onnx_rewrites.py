@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from quantport.pytorch.compat import decomposed, pytree
 from quantport.pytorch.nodes import in_schema_order, schema_arguments
-from quantport.pytorch.ops.onnx import TRANSLATIONS
+from quantport.pytorch.ops import onnx
 from quantport.pytorch.quiet import quiet_libraries
-from quantport.pytorch.speed import quick_onnx_export
 
 _EXAMPLE_SIZE = 64  # of a dynamic axis: wider than a likely window
 
@@ -56,24 +55,19 @@ class _RewriteModule(nn.Module):
 
     def __init__(self, rewrite: Callable[..., Any], given: Sequence[Any]) -> None:
         super().__init__()
-        self.arguments = lambda tensors: _substituted(given, tensors)
-        self.rewrite = rewrite
+        self.rewrite, self.given = rewrite, given
         self.eval()
 
     def forward(self, tensors: list[Tensor]) -> Any:
-        return self.rewrite(*self.arguments(tensors))
+        remaining = iter(tensors)
 
+        def substitute(argument: Any) -> Any:
+            if isinstance(argument, list):  # a block whose size is dynamic spans its axis
+                shape = tensors[0].shape
+                return [shape[i] if isinstance(x, ir.Value) else x for i, x in enumerate(argument)]
+            return next(remaining) if isinstance(argument, ir.Value) else argument
 
-def _substituted(given: Sequence[Any], tensors: Sequence[Tensor]) -> list[Any]:
-    remaining = iter(tensors)
-
-    def substitute(argument: Any) -> Any:
-        if isinstance(argument, list):  # a block whose size is dynamic spans its axis
-            shape = tensors[0].shape
-            return [shape[i] if isinstance(x, ir.Value) else x for i, x in enumerate(argument)]
-        return next(remaining) if isinstance(argument, ir.Value) else argument
-
-    return list(map(substitute, given))
+        return self.rewrite(*map(substitute, self.given))
 
 
 def _export(call: _RewriteModule, values: Sequence[Any], opset: int) -> ir.Graph:
@@ -83,15 +77,10 @@ def _export(call: _RewriteModule, values: Sequence[Any], opset: int) -> ir.Graph
         shape = [_EXAMPLE_SIZE if i in dynamic else size for i, size in enumerate(value.shape)]
         examples.append(torch.empty(shape, dtype=_dtype(value.dtype)))
         axes.append(dict.fromkeys(dynamic, torch.export.Dim.AUTO))
-    with quiet_libraries(), quick_onnx_export():
-        exported = torch.onnx.export(
-            torch.export.export(call, (examples,), dynamic_shapes=(axes,)),
-            custom_translation_table=TRANSLATIONS | _ROWS,
-            opset_version=opset,
-            verbose=False,
-        )
-    assert exported is not None
-    return exported.model.graph
+    table = onnx.TRANSLATIONS | {decomposed.dequantize_per_token.default: _dequantize_rows}
+    with quiet_libraries():
+        program = torch.export.export(call, (examples,), dynamic_shapes=(axes,))
+        return onnx.to_onnx(program, table, opset).graph
 
 
 def _dequantize_rows(codes: Any, scales: Any, zero_points: Any, *rest: Any) -> Any:
@@ -99,17 +88,11 @@ def _dequantize_rows(codes: Any, scales: Any, zero_points: Any, *rest: Any) -> A
 
     Unlike arithmetic, `DequantizeLinear` keeps the weight as integers through the optimizer.
     """
-    recorder: Any = evaluator.default()
-    op, (*limits, dtype) = recorder.opset, rest
     if len(codes.shape) != 2:
-        return TRANSLATIONS[_PER_TOKEN](codes, scales, zero_points, *rest)
-    parameters = (op.Reshape(parameter, [-1]) for parameter in (scales, zero_points))
-    per_channel = TRANSLATIONS[decomposed.dequantize_per_channel.default]
-    return per_channel(codes, *parameters, 0, *limits, dtype)
-
-
-_PER_TOKEN = decomposed.dequantize_per_token.default
-_ROWS = {_PER_TOKEN: _dequantize_rows}
+        return onnx.dequantize_per_token(codes, scales, zero_points, *rest)
+    recorder: Any = evaluator.default()
+    scales, zero_points = (recorder.opset.Reshape(x, [-1]) for x in (scales, zero_points))
+    return onnx.dequantize_per_channel(codes, scales, zero_points, 0, *rest[:3])
 
 
 def _copy(graph: ir.Graph, inputs: Sequence[ir.Value], nodes: list[ir.Node]) -> list[ir.Value]:

@@ -2,11 +2,10 @@
 
 import re
 import typing
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -31,13 +30,11 @@ def load_torchao() -> None:
 
 
 def load_executorch() -> None:
-    """Defines ExecuTorch's operators, then their out variants, which are in a C++ library."""
+    """Defines ExecuTorch's operators, then their out variants from C++, then Cadence's."""
     _import("executorch.exir")
     _load_out_variants()
-
-
-def load_cadence() -> None:
-    with _typing_override():
+    # Cadence's passes import `typing.override`, which came with Python 3.12.
+    with patch.object(typing, "override", vars(typing).get("override", lambda f: f), create=True):
         _import("executorch.backends.cadence.aot.ops_registrations")
         _import("executorch.backends.cadence.aot.fuse_ops")
 
@@ -85,16 +82,3 @@ def _clash(name: str, rival: str, owner: object) -> QuantportError:
         f"{name} is defined by {rival}, and ExecuTorch's {owner} must define it too. Remove the "
         "first definition, or move it to a namespace of its own."
     )
-
-
-@contextmanager
-def _typing_override() -> Iterator[None]:
-    """Cadence's passes import `typing.override`, which came with Python 3.12."""
-    is_missing = "override" not in vars(typing)
-    if is_missing:
-        vars(typing)["override"] = lambda method: method
-    try:
-        yield
-    finally:
-        if is_missing:
-            del vars(typing)["override"]

@@ -1,20 +1,47 @@
-"""Describes an exported program: its inputs, outputs and layers."""
+"""Describes an exported program: its inputs, outputs, float layers and MACs."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import SymInt, Tensor
 from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 
+from quantport.pytorch import operators
 from quantport.pytorch.capture import Program
-from quantport.pytorch.exporters.common.layers import float_layers, layer_costs
+from quantport.pytorch.compat import pytree
+from quantport.pytorch.nodes import (
+    argument,
+    arguments,
+    has_tag,
+    layer_name,
+    operator_name,
+    varying_nodes,
+)
+from quantport.pytorch.operators import value_operands
 from quantport.pytorch.outline import layer_table
-from quantport.targets.interface import Build, Request, TensorSpec
+from quantport.targets.interface import Build, Costs, LayerCost, Request, TensorSpec
+
+_STATIC = ("per_tensor", "per_channel", "per_channel_group")
+_QUANTIZERS = {f"quantize_{kind}" for kind in _STATIC}
+_DEQUANTIZERS = {f"dequantize_{kind}" for kind in _STATIC}
+_BY_TOKEN = ("quantize_per_token", "dequantize_per_token")
+_MOVING = operators.SELECTING | operators.PADDING | operators.JOINING | {"getitem", "copy"}
+_MOVING |= operators.DROPOUTS | operators.CASTS | {"detach", "lift_fresh_copy"}
+_POINTWISE = operators.ACTIVATIONS | operators.CLAMPS | operators.ARITHMETIC
 
 
 class ExportedBuild(Build):
     """Takes and returns the same types as the PyTorch model: quantizing is part of the file."""
+
+    suffix: str  # of the one file
+    data: bytes
+    cost_method: str
+    arena: int | None = None
 
     def __init__(self, captured: Program, request: Request) -> None:
         program = captured.exported
@@ -32,6 +59,12 @@ class ExportedBuild(Build):
         ]
         self.float_layers = float_layers(program)
         self.layers, self.layer_table = layer_costs(program), layer_table(program)
+
+    def files(self) -> dict[str, bytes]:
+        return {self.name + self.suffix: self.data}
+
+    def costs(self, measure: bool) -> Costs:
+        return Costs(self.cost_method, self.layers, flash=len(self.data), ram=self.arena)
 
     def _spec(self, name: str, value: Tensor) -> TensorSpec:
         return TensorSpec(name, tuple(map(self._size, value.shape)), value.dtype)
@@ -62,3 +95,114 @@ def _axis_names(names: Sequence[str], values: Sequence[Tensor]) -> dict[Any, str
                 given = (environment.source_name_to_debug_name.get(s.name) for s in sources)
                 found.setdefault(size.node.expr, next(filter(None, given), f"{name}_{axis}"))
     return found
+
+
+def float_layers(program: ExportedProgram) -> list[str]:
+    """The layers that do not lie between a dequantize and a quantize with fixed scales."""
+    varying = varying_nodes(program, value_operands)
+    exact: dict[Node, bool] = {}  # holds integers, or codes that were only dequantized and moved
+    entered: dict[Node, bool] = {}  # is computed from such values alone
+    chained: dict[Node, bool] = {}  # holds the result of a layer that was not rounded since
+    for node in program.graph.nodes:
+        name, inputs = operator_name(node), varying.get(node, value_operands(node))
+        exact[node] = (
+            not is_real(node)
+            or name in _DEQUANTIZERS
+            or (name in _MOVING and all(exact[x] for x in inputs))
+        )
+        entered[node] = exact[node] or (bool(name) and all(entered[x] for x in inputs))
+        chained[node] = not exact[node] and (not _is_light(node) or any(map(chained.get, inputs)))
+
+    rounded: dict[Node, bool] = {}  # nothing but pointwise arithmetic lies before its quantize
+    scaling: set[Node] = set()  # quantizes by token, or finds the scales; its layer is named anyway
+    for node in reversed(program.graph.nodes):
+        readers = [user for user in node.users if node in value_operands(user)]
+        feeds_scales = (user in scaling and not _is_by_token(user, node) for user in readers)
+        if operator_name(node) in _BY_TOKEN or (readers and all(feeds_scales)):
+            scaling.add(node)
+        rounded[node] = node.op != "output" and all(
+            operator_name(user) in _QUANTIZERS or (_is_light(user) and rounded[user])
+            for user in readers
+        )
+
+    def is_float(node: Node) -> bool:
+        name, operands = operator_name(node), value_operands(node)
+        if not name or name in _MOVING | _QUANTIZERS | _DEQUANTIZERS:
+            return False
+        if not any(map(is_real, (node, *operands))):
+            return False
+        if is_real(node) and not rounded[node]:
+            return True
+        if not all(exact[weight] for weight in _weights(node)):
+            return True
+        return not all(entered[x] and (_is_light(node) or not chained[x]) for x in varying[node])
+
+    found = (node for node in varying if node not in scaling and is_float(node))
+    return list(dict.fromkeys(map(layer_name, found)))
+
+
+def layer_costs(program: ExportedProgram) -> list[LayerCost]:
+    """The layers that multiply and accumulate, at the sizes of the example inputs."""
+    return [
+        LayerCost(layer_name(node), name, _MACS[name](node))
+        for node in program.graph.nodes
+        if (name := operator_name(node)) in _MACS
+    ]
+
+
+def _is_by_token(user: Node, x: Node) -> bool:
+    """Whether `user` quantizes `x` by token."""
+    return operator_name(user) in _BY_TOKEN and user.args[0] is x
+
+
+def is_real(node: Node) -> bool:
+    leaves = pytree.tree_leaves(node.meta.get("val"))
+    return any(isinstance(x, Tensor) and x.is_floating_point() for x in leaves)
+
+
+def _is_light(node: Node) -> bool:
+    """Pointwise arithmetic and data movement may share a pair with the layer beside them."""
+    return has_tag(node, torch.Tag.pointwise) or operator_name(node) in _MOVING | _POINTWISE
+
+
+def _weights(node: Node) -> list[Node]:
+    """The weights that the node multiplies by."""
+    if operator_name(node) not in _MACS:
+        return []
+    found = [argument(node, name) for name in ("weight", "mat2", "other", "w_ih", "w_hh")]
+    matrices = (x for x in argument(node, "params") or () if len(_shape(x)) == 2)
+    return [*filter(None, found), *matrices]
+
+
+def _shape(node: Any) -> list[int]:
+    return [optimization_hint(size) for size in node.meta["val"].shape]
+
+
+def _convolution(node: Node) -> int:
+    x, weight = arguments(node)[:2]
+    is_transposed = "transpose" in operator_name(node) or argument(node, "transposed")
+    return math.prod(_shape(x if is_transposed else node)) * math.prod(_shape(weight)[1:])
+
+
+def _product(left: int) -> Callable[[Node], int]:
+    return lambda node: math.prod(_shape(node)) * _shape(node.args[left])[-1]
+
+
+def _recurrence(node: Node) -> int:
+    steps = math.prod(_shape(node.args[0])[:-1])
+    return steps * sum(math.prod(_shape(weight)) for weight in _weights(node))
+
+
+def _attention(node: Node) -> int:
+    query, key, value = map(_shape, node.args[:3])
+    return math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+
+
+_MACS = {
+    **dict.fromkeys(["conv1d", "conv2d", "conv3d", "convolution"], _convolution),
+    **dict.fromkeys(["conv_transpose1d", "conv_transpose2d", "conv_transpose3d"], _convolution),
+    **dict.fromkeys(["linear", "matmul", "mm", "bmm"], _product(0)),
+    **dict.fromkeys(["addmm", "baddbmm"], _product(1)),
+    **dict.fromkeys(["lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell"], _recurrence),
+    "scaled_dot_product_attention": _attention,
+}

@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -71,6 +71,13 @@ class Editor:
         with self.graph.inserting_before(node):
             yield
 
+    def rewrite(self, nodes: Iterable[fx.Node], rule: Callable[..., fx.Node | None]) -> None:
+        """Replaces each node by the one that `rule(self, node)` builds, unless that is None."""
+        for node in nodes:
+            with self.before(node):
+                if new := rule(self, node):
+                    self.replace(node, new)
+
     def call(self, target: Any, *args: Any) -> fx.Node:
         """A new call. Tensors among its arguments become constants."""
         args = pytree.tree_map_only(Tensor, self.constant, args)
@@ -117,8 +124,8 @@ class Editor:
         old.replace_all_uses_with(new)
         self.graph.erase_node(old)
 
-    def return_state(self) -> dict[str, Tensor]:
-        """Makes each new state an output after the model's own. Returns the initial states."""
+    def return_state(self) -> list[str]:
+        """Makes each new state an output after the model's own. Returns the states' names."""
         output = self.graph.output_node()
         results: Any = output.args[0]
         pairs = list(zip(self.output_specs, results, strict=True))
@@ -128,7 +135,7 @@ class Editor:
         self.output_specs = [OutputSpec(OutputKind.USER_OUTPUT, s.arg, None) for s, _ in pairs]
         signature: Any = self.calls[0].signature
         signature.out_spec = pytree.tree_structure((0,) * len(pairs))
-        return {str(spec.target): self.tensors[spec.target] for spec, _ in states}
+        return [str(spec.target) for spec, _ in states]
 
     def finish(self) -> ExportedProgram:
         """The edited program, without the constants that nothing reads any more."""
@@ -139,8 +146,7 @@ class Editor:
             if node in self._fixed and not node.users:
                 self.graph.erase_node(node)
         module.recompile()
-        placeholders = [node for node in self.graph.nodes if node.op == "placeholder"]
-        inputs = [_named(self.specs[node], node) for node in placeholders]
+        inputs = [_named(self.specs[node], node) for node in self.graph.nodes if node in self.specs]
         results: Any = self.graph.output_node().args[0]
         outputs = list(map(_named, self.output_specs, results))
         kept = {spec.target: self.tensors[spec.target] for spec in inputs if spec.target}

@@ -55,7 +55,7 @@ def _explanation(target: str, error: Exception) -> QuantportError:
 
 
 def _nodes_in_hand(error: BaseException) -> Iterator[Node]:
-    """The nodes in the frames that failed. A message only names nodes of a graph that is gone."""
+    """The nodes in the frames that failed. Upstream's messages name nodes of temporary graphs."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         for name in ("n", "node"):
             node = frame.f_locals.get(name)

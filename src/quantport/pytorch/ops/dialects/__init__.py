@@ -1,5 +1,1 @@
-"""The rewrites, a module for each library that defines quantized operators."""
-
-from quantport.pytorch.ops.dialects import affine, cadence, cadence_windows, decomposed
-
-__all__ = ["affine", "cadence", "cadence_windows", "decomposed"]
+"""The rewrites, a module for each library. Importing one adds its operators to the registry."""

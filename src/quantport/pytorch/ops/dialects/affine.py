@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantport.pytorch.ops.canonical import ZeroPoint, cast, dequantize, limits, quantize
-from quantport.pytorch.ops.dialects.ranges import Range
+from quantport.pytorch.ops.dialects.decomposed import Range
 from quantport.pytorch.ops.registry import Dialect, Form
 
 dialect = Dialect("torchao")
@@ -20,29 +20,18 @@ def _blocks(x: Tensor, block_size: Sequence[int]) -> list[int]:
 
 @dialect.rewrite(Form.EITHER, "quantize_affine")
 def quantize_affine(
-    x: Tensor,
-    block_size: Sequence[int],
-    scale: Tensor,
-    zero_point: ZeroPoint,
-    dtype: torch.dtype,
-    low: int | None,
-    high: int | None,
+    x: Tensor, block_size: Sequence[int], scale: Tensor, zero_point: ZeroPoint, *rest: Any
 ) -> Tensor:
-    return quantize(x, scale, zero_point, dtype, (low, high), _blocks(x, block_size))
+    dtype, *bounds = rest
+    return quantize(x, scale, zero_point, dtype, bounds, _blocks(x, block_size))
 
 
 @dialect.rewrite(Form.EITHER, "dequantize_affine")
 def dequantize_affine(
-    x: Tensor,
-    block_size: Sequence[int],
-    scale: Tensor,
-    zero_point: ZeroPoint,
-    _: torch.dtype,
-    low: int | None,
-    high: int | None,
-    dtype: torch.dtype | int,
+    x: Tensor, block_size: Sequence[int], scale: Tensor, zero_point: ZeroPoint, *rest: Any
 ) -> Tensor:
-    y = dequantize(x, scale, zero_point, (low, high), _blocks(x, block_size))
+    _, *bounds, dtype = rest
+    y = dequantize(x, scale, zero_point, bounds, _blocks(x, block_size))
     return cast(y, dtype) if isinstance(dtype, torch.dtype) else y  # the default comes as a number
 
 

@@ -1,22 +1,13 @@
 """`quantized_decomposed`: PT2E's operators, and those that ExecuTorch adds to them."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from quantport.pytorch.ops.canonical import (
-    Scale,
-    ZeroPoint,
-    along,
-    cast,
-    dequantize,
-    is_known,
-    quantize,
-)
-from quantport.pytorch.ops.dialects.ranges import Range
+from quantport.pytorch.ops.canonical import ZeroPoint, along, cast, dequantize, is_known, quantize
 from quantport.pytorch.ops.registry import Dialect, Form
 
 dialect = Dialect("quantized_decomposed")
@@ -29,7 +20,7 @@ dialect.enter(Form.FLOAT, "dequantize_per_channel_group")
 
 @dialect.rewrite(Form.EITHER, "quantize_per_tensor")
 def quantize_per_tensor(
-    x: Tensor, scale: Scale, zero_point: ZeroPoint, low: Any, high: Any, dtype: torch.dtype
+    x: Tensor, scale: Any, zero_point: ZeroPoint, low: Any, high: Any, dtype: torch.dtype
 ) -> Tensor:
     codes = quantize(x, scale, zero_point, dtype, (low, high))
     if is_known(low) and is_known(high):
@@ -39,7 +30,7 @@ def quantize_per_tensor(
 
 @dialect.rewrite(Form.EITHER, "dequantize_per_tensor")
 def dequantize_per_tensor(
-    x: Tensor, scale: Scale, zero_point: ZeroPoint, low: Any, high: Any, _: Any, dtype: Any
+    x: Tensor, scale: Any, zero_point: ZeroPoint, low: Any, high: Any, _: Any, dtype: Any
 ) -> Tensor:
     return cast(dequantize(x, scale, zero_point, (low, high)), dtype)
 
@@ -63,6 +54,26 @@ def fake_quant_per_channel(
 
 
 dialect.enter(Form.FLOAT, "convert_element_type", rewrite=cast)
+
+
+class Range(NamedTuple):
+    """Values' ranges, with zero included. They give scales, and zero points as floats."""
+
+    least: Tensor
+    most: Tensor
+
+    @classmethod
+    def of(cls, x: Tensor, axes: list[int], keepdim: bool = False) -> "Range":
+        return cls(x.amin(axes, keepdim).clamp(max=0), x.amax(axes, keepdim).clamp(min=0))
+
+    def asymmetric(self, low: int, high: int, eps: float) -> tuple[Tensor, Tensor]:
+        scale = ((self.most - self.least) / (high - low)).clamp(min=eps)
+        return scale, (low - (self.least / scale).round()).clamp(low, high)
+
+    def symmetric(self, below: float, above: float, eps: float, zero: int) -> tuple[Tensor, Tensor]:
+        """`below` and `above` count the steps on either side of the zero point."""
+        scale = torch.maximum(self.least / -below, self.most / above).clamp(min=eps)
+        return scale, torch.full_like(scale, zero)
 
 
 def _whole(x: Tensor) -> Range:
