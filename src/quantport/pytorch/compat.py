@@ -13,22 +13,9 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from quantport.errors import QuantportError
-
-__all__ = [
-    "MODE_DEPENDENT_LAYERS",
-    "FakeTensor",
-    "OpOverload",
-    "TorchDispatchMode",
-    "detect_fake_mode",
-    "dispatch_dump",
-    "enable_python_dispatcher",
-    "has_kernel",
-    "load_pt2",
-    "pytree",
-    "registered_schemas",
-]
 
 # The first supported release, and the first that is too new. pyproject.toml declares the same.
 SUPPORTED = {
@@ -91,18 +78,21 @@ def _private(library: str) -> Iterator[None]:
 with _private("torch"):
     import torch.ao.quantization.fx._decomposed  # defines the `quantized_decomposed` operators
     from torch._C import DisableTorchFunction
-    from torch._C import _dispatch_dump as dispatch_dump
-    from torch._C import _dispatch_has_kernel_for_dispatch_key as has_kernel
-    from torch._C import _jit_get_all_schemas as registered_schemas
     from torch._dispatch.python import enable_python_dispatcher
-    from torch._guards import detect_fake_mode
-    from torch._ops import OpOverload
-    from torch._subclasses import FakeTensor
-    from torch.export.pt2_archive._package import load_pt2
+    from torch.export.pt2_archive import _package
     from torch.nn.modules.batchnorm import _NormBase
     from torch.nn.modules.dropout import _DropoutNd
-    from torch.utils import _pytree as pytree
-    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    FakeTensor = torch._subclasses.FakeTensor
+    OpOverload = torch._ops.OpOverload
+    TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+    detect_fake_mode = torch._guards.detect_fake_mode
+    dispatch_dump = torch._C._dispatch_dump
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    load_pt2 = _package.load_pt2
+    pytree = torch.utils._pytree
+    registered_schemas = torch._C._jit_get_all_schemas
 
     # Read once here, so that the functions below need no guard.
     attrgetter("_schema")(torch.ops.aten.relu.default)
@@ -172,12 +162,8 @@ SCALE_NAMER = ("torchao.quantization.pt2e.utils", "get_new_attr_name_with_prefix
 
 def export_fake_mode() -> Any:
     """A mode for fake tensors, set up as `torch.export` sets up its own."""
-    from torch._subclasses import FakeTensorMode
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-    return FakeTensorMode(
-        shape_env=ShapeEnv(tracked_fakes=[]), allow_non_fake_inputs=True, export=True
-    )
+    env = ShapeEnv(tracked_fakes=[])
+    return torch._subclasses.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True, export=True)
 
 
 @contextmanager
@@ -199,17 +185,13 @@ def check_input_constraints(module: torch.nn.Module, args: tuple[Any, ...]) -> N
 
 
 def is_fake(value: Any) -> bool:
-    from torch._subclasses import fake_tensor
-
-    return fake_tensor.is_fake(value)
+    return torch._subclasses.fake_tensor.is_fake(value)
 
 
 def python_kernels(operator: Any) -> list[tuple[dict[Any, Any], Any]]:
     """Each table and key under which PyTorch keeps a Python kernel of `operator`."""
-    from torch._decomp import decomposition_table
-
     kernels = operator.py_kernels
-    return [(decomposition_table, operator), *((kernels, key) for key in kernels)]
+    return [(torch._decomp.decomposition_table, operator), *((kernels, key) for key in kernels)]
 
 
 def forget_dispatch(operator: Any) -> None:

@@ -11,6 +11,8 @@ from torch.fx import Graph, Node
 
 from quantport.pytorch.compat import schema_of
 
+aten = torch.ops.aten
+
 
 def layer_name(node: Node) -> str:
     """The user's name for a node: its module's path, and the call too if it is in their code."""
@@ -69,7 +71,7 @@ def first_operand(node: Node) -> Node:
 
 def is_state_update(node: Node) -> bool:
     """Whether the node stores a state's next value, in a graph that owns its tensors."""
-    return node.target is torch.ops.aten.copy_.default and first_operand(node).op != "call_function"
+    return node.target is aten.copy_.default and first_operand(node).op != "call_function"
 
 
 def written_state(program: ExportedProgram) -> dict[str, str]:

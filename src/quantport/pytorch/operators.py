@@ -36,16 +36,16 @@ SELECTING = _names(
     "alias amax amin channel_shuffle chunk clone contiguous embedding expand expand_as flatten flip"
     " gather index index_select max_pool1d max_pool2d max_pool3d max_pool1d_with_indices"
     " max_pool2d_with_indices adaptive_max_pool1d adaptive_max_pool2d movedim narrow permute"
-    " pixel_shuffle pixel_unshuffle repeat repeat_interleave reshape reshape_as roll select"
-    " slice split"
-    " split_with_sizes squeeze swapaxes t numpy_T mT tensor_split tile transpose unbind unflatten"
-    " unfold unsqueeze upsample_nearest1d upsample_nearest2d _upsample_nearest_exact1d"
+    " pixel_shuffle pixel_unshuffle repeat repeat_interleave reshape reshape_as roll select slice"
+    " split split_with_sizes squeeze swapaxes t numpy_T mT tensor_split tile transpose unbind"
+    " unflatten unfold unsqueeze upsample_nearest1d upsample_nearest2d _upsample_nearest_exact1d"
     " _upsample_nearest_exact2d view view_as _unsafe_view"
 )
 PADDING = _names(
     "pad constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d"
 )
 JOINING = _names("cat concat concatenate stack hstack vstack slice_scatter select_scatter")
+MASK_CARRYING = SELECTING | JOINING | CASTS | ARITHMETIC | MASK_MAKING
 # These copy values into their result, also from a constant, which then has to be quantized too.
 COPYING = JOINING | _names("embedding index index_select gather copy_")
 # These read only the shapes and types of their operands.
@@ -55,8 +55,6 @@ SHAPE_ONLY = _names(
 )
 # These read the values of the first operand alone.
 FIRST_ONLY = _names("expand_as reshape_as view_as type_as")
-
-
 # The axis of the output channels in the weight.
 _WEIGHTED = {
     **dict.fromkeys(_names("linear conv1d conv2d conv3d convolution"), 0),

@@ -7,7 +7,7 @@ releases that it was tested with. On any other, the same work is done more slowl
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial, wraps
 from importlib import import_module
 from types import SimpleNamespace
@@ -29,13 +29,17 @@ def is_tested(library: str) -> bool:
 @contextmanager
 def quick_tracing() -> Iterator[None]:
     """Speeds up any export, and hides the warnings that PyTorch gives about its own internals."""
-    with warnings.catch_warnings(action="ignore"), ExitStack() as patches:
+    with warnings.catch_warnings(action="ignore"), ExitStack() as undo:
+        _patch(undo, compat.METADATA_COPIER, _reading_signature_once)
+        _patch(undo, compat.CALL_NAME_TEST, _testing_prefix_first)
+        # Each `run_decompositions` would list the dispatcher's operators for each namespace.
+        _patch(undo, compat.OPERATOR_LISTER, cache)
         if is_tested("torch"):
-            patches.enter_context(_recurrence_by_shape())
-            patches.enter_context(_patched(compat.METADATA_COPIER, _reading_signature_once))
-            patches.enter_context(_patched(compat.CALL_NAME_TEST, _testing_prefix_first))
-            # Each `run_decompositions` would list the dispatcher's operators for each namespace.
-            patches.enter_context(_patched(compat.OPERATOR_LISTER, cache))
+            for layer in LAYERS:
+                compat.forget_dispatch(layer)
+                undo.callback(compat.forget_dispatch, layer)
+                for table, key in compat.python_kernels(layer):
+                    _wrap_entry(undo, table, key, _skipping_steps)
         yield
 
 
@@ -49,39 +53,35 @@ def quick_naming() -> Iterator[None]:
             counts[prefix] += 1
         return name
 
-    def namer(prefix: str) -> Callable[[nn.Module], str]:
-        return partial(next_free, prefix.replace(".", "_"))
-
-    with ExitStack() as patches:
-        for library, place in ("torch", compat.OBSERVER_NAMER), ("torchao", compat.SCALE_NAMER):
-            if is_tested(library):
-                patches.enter_context(_patched(place, lambda _: namer))
+    with ExitStack() as undo:
+        for place in compat.OBSERVER_NAMER, compat.SCALE_NAMER:
+            _patch(undo, place, lambda _: lambda stem: partial(next_free, stem.replace(".", "_")))
         yield
 
 
-def quick_onnx_export() -> AbstractContextManager[None]:
+@contextmanager
+def quick_onnx_export() -> Iterator[None]:
     """Speeds up `torch.onnx.export`, which parses all of ONNX Script's functions for each call."""
-    return _patched(compat.ONNX_LIBRARY, _parsing_once) if is_tested("torch") else nullcontext()
+    with ExitStack() as undo:
+        _patch(undo, compat.ONNX_LIBRARY, _parsing_once)
+        yield
+
+
+def _patch(undo: ExitStack, place: tuple[str, str], wrap: Callable[[Any], Any]) -> None:
+    """Wraps a name in a module until `undo` closes, if the module's library is a tested release."""
+    module, name = place
+    if is_tested(module.partition(".")[0]):
+        _wrap_entry(undo, vars(import_module(module)), name, wrap)
+
+
+def _wrap_entry(undo: ExitStack, table: Any, key: Any, wrap: Callable[[Any], Any]) -> None:
+    undo.callback(table.update, {key: table[key]})
+    table[key] = wrap(table[key])
 
 
 @cache
 def _parsing_once(library: Any) -> Any:
     return SimpleNamespace(get_torchlib_ops=cache(library.get_torchlib_ops))
-
-
-def _patched(place: tuple[str, str], wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:
-    module, name = place
-    return _wrapped(vars(import_module(module)), name, wrap)
-
-
-@contextmanager
-def _wrapped(table: dict[Any, Any], key: Any, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    original = table[key]
-    table[key] = wrap(original)
-    try:
-        yield
-    finally:
-        table[key] = original
 
 
 def _testing_prefix_first(matches: Callable[[str, str], bool]) -> Callable[[str, str], bool]:
@@ -102,34 +102,21 @@ def _reading_signature_once(populate: Callable[..., None]) -> Callable[..., None
     return quick
 
 
-@contextmanager
-def _recurrence_by_shape() -> Iterator[None]:
-    """Spares `torch.export` from running every step of a layer only to learn its shapes."""
-    with ExitStack() as stack:
-        for layer in LAYERS:
-            compat.forget_dispatch(layer)
-            stack.callback(compat.forget_dispatch, layer)
-            for table, key in compat.python_kernels(layer):
-                stack.enter_context(_wrapped(table, key, _skipping_steps))
-        yield
-
-
 def _skipping_steps(steps: Callable[..., Any]) -> Callable[..., Any]:
-    """The steps still run on real numbers, and where they are being recorded."""
+    """Spares `torch.export` from running every step of a recurrent layer only to learn its shapes.
+
+    The steps still run on real numbers, and where they are being recorded.
+    """
 
     @wraps(steps)
     def kernel(*arguments: Any) -> Any:
-        only_shapes = compat.is_fake(arguments[0]) and get_proxy_mode() is None
-        return _empty_results(*arguments) if only_shapes else steps(*arguments)
+        if not compat.is_fake(arguments[0]) or get_proxy_mode() is not None:
+            return steps(*arguments)
+        call: Call[Tensor] = Call(*arguments)
+        x, width = call.input, call.directions * call.states[0].shape[2]
+        # PyTorch computes with time first, whatever the input's order.
+        order = (1, 0, 2) if call.batch_first else (0, 1, 2)
+        sequence = x.new_empty(x.shape[order[0]], x.shape[order[1]], width).permute(order)
+        return sequence, *(x.new_empty(state.shape) for state in call.states)
 
     return kernel
-
-
-def _empty_results(*arguments: Any) -> tuple[Tensor, ...]:
-    """Tensors shaped like the results of a layer."""
-    call: Call[Tensor] = Call(*arguments)
-    x, width = call.input, call.directions * call.states[0].shape[2]
-    # PyTorch computes with time first, whatever the input's order.
-    order = (1, 0, 2) if call.batch_first else (0, 1, 2)
-    sequence = x.new_empty(x.shape[order[0]], x.shape[order[1]], width).permute(order)
-    return sequence, *(x.new_empty(state.shape) for state in call.states)

@@ -20,6 +20,8 @@ from quantport.pytorch.ops import load_operators
 from quantport.pytorch.ops.upstream import load_torchao
 from quantport.pytorch.quiet import first_line
 
+_MODEL = constants.MODELS_FILENAME_FORMAT.format("model")
+
 
 @blaming_versions("torch")
 def load(path: str | os.PathLike[str]) -> ExportedProgram:
@@ -31,7 +33,8 @@ def load(path: str | os.PathLike[str]) -> ExportedProgram:
         _refuse_damage(contents)
         with PT2ArchiveReader(io.BytesIO(contents)) as archive:
             _refuse_code(archive)
-            load_operators(_operators(archive))
+            calls = re.findall(r'"torch\.ops\.(\w+)\.([\w.]+)"', archive.read_string(_MODEL))
+        load_operators([f"{space}::{name}".removesuffix(".default") for space, name in calls])
         # `torch.export.load` only logs why this failed, and then tries an older, pickled format.
         program = load_pt2(io.BytesIO(contents)).exported_programs["model"]
         check_program(program)
@@ -69,19 +72,13 @@ def _refuse_code(archive: PT2ArchiveReader) -> None:
     unsafe = (constants.AOTINDUCTOR_DIR, *(constants.CONSTANTS_DIR + kind for kind in objects))
     if any(name.startswith(unsafe) for name in names):
         raise pickle.UnpicklingError
-    if constants.MODELS_FILENAME_FORMAT.format("model") not in names:
+    if _MODEL not in names:
         raise ValueError("it holds no exported program")
     for name in _pickles(archive):
         if record := archive.read_bytes(name):
             if b"torchao" in record:
                 load_torchao()  # which declares its tensor subclasses safe
             torch.load(io.BytesIO(record), weights_only=True)
-
-
-def _operators(archive: PT2ArchiveReader) -> list[str]:
-    graph = archive.read_string(constants.MODELS_FILENAME_FORMAT.format("model"))
-    calls = re.findall(r'"torch\.ops\.(\w+)\.([\w.]+)"', graph)
-    return [f"{namespace}::{name}".removesuffix(".default") for namespace, name in calls]
 
 
 def _pickles(archive: PT2ArchiveReader) -> Iterator[str]:

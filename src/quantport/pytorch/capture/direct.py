@@ -20,10 +20,8 @@ from torch.export import graph_signature as specs
 
 from quantport.pytorch import compat
 from quantport.pytorch.compat import pytree
-from quantport.pytorch.nodes import schema_arguments
+from quantport.pytorch.nodes import aten, schema_arguments
 from quantport.pytorch.speed import is_tested
-
-aten = torch.ops.aten
 
 # Questions about a tensor, which have constant answers and leave no node.
 _QUERIES = (torch.ops.prim.device.default, aten.sym_size.int, aten.sym_numel.default)

@@ -3,7 +3,6 @@
 from quantport.pytorch.quiet import quiet_libraries
 
 with quiet_libraries():  # torchao complains of each GPU library that it cannot load
-    from quantport.pytorch.quantization.post_training import quantize
-    from quantport.pytorch.quantization.quantizer import Quantizer
+    from quantport.pytorch.quantization.quantizer import Quantizer, quantize
 
 __all__ = ["Quantizer", "quantize"]

@@ -11,10 +11,8 @@ from torch.fx import GraphModule, Node
 from quantport.errors import QuantportError
 from quantport.pytorch import operators
 from quantport.pytorch.compat import pytree
-from quantport.pytorch.nodes import argument, first_operand, layer_name, operator_name
-from quantport.pytorch.quantization.graphs import NodeWriter, add_parameter, stored
-
-aten = torch.ops.aten
+from quantport.pytorch.nodes import argument, aten, first_operand, layer_name, operator_name
+from quantport.pytorch.quantization.graphs import NodeWriter, add_parameter, erase_call, stored
 
 
 def fold_batch_norms(module: GraphModule) -> None:
@@ -44,8 +42,7 @@ def fold_batch_norms(module: GraphModule) -> None:
             write = NodeWriter(result)
             scaled = write(aten.mul.Tensor, layer, gain)
             result.replace_all_uses_with(write(aten.add.Tensor, scaled, shift))
-        for node in [*norm.users, norm]:
-            graph.erase_node(node)
+        erase_call(norm)
 
 
 def check_earlier_folding(module: GraphModule) -> None:

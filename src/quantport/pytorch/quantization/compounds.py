@@ -1,6 +1,6 @@
 """Rewrites matrix products as `linear` or `matmul`, and splits up compound operators.
 
-Calibration can then see the values inside an operator such as attention.
+Calibration can then see the values inside an operator such as attention or a distance.
 """
 
 import math
@@ -11,12 +11,10 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from quantport.pytorch.nodes import argument, is_float, operator_name, schema_arguments
-from quantport.pytorch.quantization import distances
-from quantport.pytorch.quantization.graphs import NodeWriter
+from quantport.pytorch.nodes import argument, arguments, aten, is_float, operator_name
+from quantport.pytorch.quantization.graphs import NodeWriter, replace_node
 from quantport.pytorch.quantization.placement import varying_operands
 
-aten = torch.ops.aten
 # Returns what replaces the node, or None to keep it.
 Rule = Callable[[NodeWriter, Node, Container[Node]], Node | None]
 
@@ -29,22 +27,19 @@ def open_compounds(graph: Graph) -> None:
             if not (rule and node in varying and is_float(node)):
                 continue
             if result := rule(NodeWriter(node), node, varying):
-                node.replace_all_uses_with(result)
-                graph.erase_node(node)
+                replace_node(node, result)
 
 
 def _attention(write: NodeWriter, node: Node, varying: Container[Node]) -> Node:
     """softmax(query @ key.T * scale + mask) @ value"""
-    query, key, value = (argument(node, name) for name in ("query", "key", "value"))
-    if argument(node, "enable_gqa"):
+    query, key, value, mask, dropout, is_causal, scale, is_grouped = arguments(node)[:8]
+    if is_grouped:
         repeats = query.meta["val"].shape[-3] // key.meta["val"].shape[-3]
         key, value = (write(aten.repeat_interleave.self_int, x, repeats, -3) for x in (key, value))
-    scale = argument(node, "scale")
     scores = write(aten.matmul.default, query, write(aten.transpose.int, key, -2, -1))
     scale = int(query.meta["val"].shape[-1]) ** -0.5 if scale is None else scale
     scores = write(aten.mul.Tensor, scores, scale)
-    mask = argument(node, "attn_mask")
-    if argument(node, "is_causal"):
+    if is_causal:
         shape = [write.size(query, -2), write.size(key, -2)]
         mask = write(aten.tril.default, write(aten.ones.default, shape, dtype=torch.bool))
     if mask and mask.meta["val"].dtype == torch.bool:
@@ -54,15 +49,15 @@ def _attention(write: NodeWriter, node: Node, varying: Container[Node]) -> Node:
         scores = write(aten.add.Tensor, scores, mask)
     # A mask that comes at run time may hide a whole row, which then gets no weight, not NaN.
     weights = write(aten._safe_softmax.default if mask in varying else aten.softmax.int, scores, -1)
-    if rate := argument(node, "dropout_p"):
-        weights = write(aten.dropout.default, weights, rate, True)
+    if dropout:
+        weights = write(aten.dropout.default, weights, dropout, True)
     return write(aten.matmul.default, weights, value)
 
 
 def _einsum(write: NodeWriter, node: Node, varying: Container[Node]) -> Node | None:
     """Two operands, as (batch..., rows, shared) @ (batch..., shared, columns)."""
-    operands = argument(node, "tensors")
-    terms = _einsum_terms(argument(node, "equation"), [x.meta["val"].ndim for x in operands])
+    equation, operands, _ = arguments(node)
+    terms = _einsum_terms(equation, [x.meta["val"].ndim for x in operands])
     if terms is None:
         return None
     *inputs, result = terms
@@ -115,7 +110,7 @@ def _einsum_terms(equation: str, ranks: list[int]) -> list[str] | None:
 
 def _added_product(write: NodeWriter, node: Node, varying: Container[Node]) -> Node:
     """beta * offset + alpha * (a @ b)"""
-    offset, a, b = (argument(node, formal.name) for formal in schema_arguments(node.target)[:3])
+    offset, a, b = arguments(node)[:3]
     alpha, beta = argument(node, "alpha"), argument(node, "beta")
     if (alpha, beta) != (1, 1):
         product = write(aten.mul.Tensor, write(aten.matmul.default, a, b), alpha)
@@ -129,7 +124,7 @@ def _added_product(write: NodeWriter, node: Node, varying: Container[Node]) -> N
 
 def _bilinear(write: NodeWriter, node: Node, varying: Container[Node]) -> Node:
     """(weight @ b) @ a + bias"""
-    a, b, weight, bias = (argument(node, formal.name) for formal in schema_arguments(node.target))
+    a, b, weight, bias = arguments(node)
     rows = write(aten.linear.default, b, write(aten.flatten.using_ints, weight, 0, 1))
     matrix = write(aten.unflatten.int, rows, -1, list(weight.meta["val"].shape[:2]))
     column = write(aten.matmul.default, matrix, write(aten.unsqueeze.default, a, -1))
@@ -160,6 +155,38 @@ def _transposed(weight: Node) -> Node:
     return NodeWriter(weight.next)(aten.t.default, weight)
 
 
+def _cosine_similarity(write: NodeWriter, node: Node, varying: Container[Node]) -> Node | None:
+    """sum(a / max(|a|, eps) * b / max(|b|, eps))"""
+    a, b, axis, eps = arguments(node)
+    rank = node.meta["val"].ndim + 1
+    axis = axis % rank - rank
+    sizes = [(*[1] * rank, *x.meta["val"].shape)[axis] for x in (a, b)]
+    if not statically_known_true(sizes[0] == sizes[1]):
+        return None  # one side broadcasts along the sum
+
+    def unit(x: Node) -> Node:
+        length = write(aten.linalg_vector_norm.default, x, 2, [axis], True)
+        return write(aten.div.Tensor, x, write(aten.clamp_min.default, length, eps))
+
+    return write(aten.sum.dim_IntList, write(aten.mul.Tensor, unit(a), unit(b)), [axis])
+
+
+def _pairwise_distance(write: NodeWriter, node: Node, varying: Container[Node]) -> Node:
+    """|a - b + eps|"""
+    a, b, order, eps, keep = arguments(node)
+    shifted = write(aten.add.Tensor, write(aten.sub.Tensor, a, b), eps)
+    return write(aten.linalg_vector_norm.default, shifted, order, [-1], keep)
+
+
+def _vector_norm(write: NodeWriter, node: Node, varying: Container[Node]) -> Node | None:
+    """sum(abs(x)) or max(abs(x)); the 2-norm has an integer form of its own."""
+    reduce = {1: aten.sum.dim_IntList, torch.inf: aten.amax.default}.get(argument(node, "ord"))
+    if reduce is None:
+        return None
+    sizes = write(aten.abs.default, node.all_input_nodes[0])
+    return write(reduce, sizes, argument(node, "dim") or [], argument(node, "keepdim"))
+
+
 _STAGES: tuple[dict[str, Rule], ...] = (
     {
         "scaled_dot_product_attention": _attention,
@@ -167,8 +194,8 @@ _STAGES: tuple[dict[str, Rule], ...] = (
         "addmm": _added_product,
         "baddbmm": _added_product,
         "bilinear": _bilinear,
-        "cosine_similarity": distances.cosine_similarity,
-        "pairwise_distance": distances.pairwise_distance,
+        "cosine_similarity": _cosine_similarity,
+        "pairwise_distance": _pairwise_distance,
     },
-    {"matmul": _product, "mm": _product, "linalg_vector_norm": distances.vector_norm},
+    {"matmul": _product, "mm": _product, "linalg_vector_norm": _vector_norm},
 )

@@ -3,15 +3,15 @@
 torchao has no conversion for either, so each writes its own nodes in `convert`.
 """
 
-from operator import getitem
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, Proxy
 
 from quantport.pytorch.compat import decomposed
 from quantport.pytorch.nodes import first_operand
-from quantport.pytorch.quantization.graphs import unused_name
+from quantport.pytorch.quantization.graphs import replace_node, unused_name
 from quantport.pytorch.quantization.observers import Observer, WeightObserver
 from quantport.pytorch.quantization.schemes import TOKENS, CodeFormat
 
@@ -30,32 +30,28 @@ class TokenObserver(Observer):
         self.simulates = training
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.simulates:
-            return x
-        parameters = decomposed.choose_qparams_per_token_asymmetric(x.detach(), self.dtype)
-        grid = *parameters, self.quant_min, self.quant_max, self.dtype
-        codes = decomposed.quantize_per_token(x.detach(), *grid)
-        return _straight_through(x, decomposed.dequantize_per_token(codes, *grid, x.dtype))
+        return _straight_through(x, self._rounded(x.detach(), x.dtype)) if self.simulates else x
 
     def calculate_qparams(self, **_: object) -> tuple[Tensor, Tensor]:
         raise TypeError("a token's parameters exist only at run time")
 
     def convert(self, model: GraphModule, node: Node) -> None:
-        x, call = first_operand(node), model.graph.call_function
-        with model.graph.inserting_before(node):
-            chosen = call(decomposed.choose_qparams_per_token_asymmetric.default, (x, self.dtype))
-            scales, zero_points = (call(getitem, (chosen, index)) for index in (0, 1))
-            grid = scales, zero_points, self.quant_min, self.quant_max, self.dtype
-            codes = call(decomposed.quantize_per_token.default, (x, *grid))
-            result = call(decomposed.dequantize_per_token.default, (codes, *grid, torch.float32))
-        _replace(node, result)
+        with model.graph.inserting_before(node):  # each call on a proxy becomes a node
+            result = self._rounded(Proxy(first_operand(node)), torch.float32)
+        replace_node(node, result.node)
+
+    def _rounded(self, x: Any, dtype: torch.dtype) -> Any:
+        scales, zero_points = decomposed.choose_qparams_per_token_asymmetric.default(x, self.dtype)
+        qparams = scales, zero_points, self.quant_min, self.quant_max, self.dtype
+        codes = decomposed.quantize_per_token.default(x, *qparams)
+        return decomposed.dequantize_per_token.default(codes, *qparams, dtype)
 
 
 class GroupObserver(WeightObserver):
     """Treats each group of a linear layer's weights as a channel."""
 
-    def __init__(self, grid: CodeFormat, layer: str, size: int, training: bool) -> None:
-        super().__init__(grid, layer, axis=0)
+    def __init__(self, form: CodeFormat, layer: str, size: int, training: bool) -> None:
+        super().__init__(form, layer, axis=0)
         self.size, self.simulates = size, training
 
     def forward(self, x: Tensor) -> Tensor:
@@ -74,10 +70,10 @@ class GroupObserver(WeightObserver):
                 name = unused_name(model, f"{first_operand(node).name}_{role}")
                 model.register_buffer(name, value)
                 operands.append(model.graph.get_attr(name))
-            grid = self.quant_min, self.quant_max, self.dtype, self.size, torch.float32
+            qparams = self.quant_min, self.quant_max, self.dtype, self.size, torch.float32
             target = decomposed.dequantize_per_channel_group.default
-            result = model.graph.call_function(target, (*operands, None, *grid))
-        _replace(node, result)
+            result = model.graph.call_function(target, (*operands, None, *qparams))
+        replace_node(node, result)
 
     def _quantized(self) -> tuple[Tensor, Tensor]:
         scales = self.calculate_qparams()[0][:, None]
@@ -87,8 +83,3 @@ class GroupObserver(WeightObserver):
 
 def _straight_through(x: Tensor, rounded: Tensor) -> Tensor:
     return x + (rounded - x).detach()
-
-
-def _replace(node: Node, result: Node) -> None:
-    node.replace_all_uses_with(result)
-    node.graph.erase_node(node)

@@ -1,13 +1,42 @@
-"""Adds calls and tensors to the module of an exported program."""
+"""Searches and edits the module of an exported program."""
 
-from operator import attrgetter
+from collections.abc import Callable, Iterable
+from operator import attrgetter, getitem
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import GraphModule, Node, map_arg
 
 from quantport.pytorch.compat import FakeTensor, enable_python_dispatcher
+from quantport.pytorch.nodes import arguments, aten
+
+
+def reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    found, todo = set(), list(starts)
+    while todo:
+        node = todo.pop()
+        if node not in found:
+            found.add(node)
+            todo += neighbours(node)
+    return found
+
+
+def replace_node(node: Node, result: Node) -> None:
+    node.replace_all_uses_with(result)
+    node.graph.erase_node(node)
+
+
+def results_of(node: Node) -> dict[Node, int]:
+    """The nodes that stand for a call's results, each with its position."""
+    if isinstance(node.meta["val"], Tensor):
+        return {node: 0}
+    return {user: arguments(user)[1] for user in node.users if user.target is getitem}
+
+
+def erase_call(node: Node) -> None:
+    """Erases a call and its results. PyTorch would keep an unused layer, since it has dropout."""
+    for each in (*node.users, node):
+        node.graph.erase_node(each)
 
 
 def stored(module: Any, node: Node) -> Tensor:
@@ -24,7 +53,7 @@ def unused_name(module: GraphModule, name: str) -> str:
 def add_parameter(module: GraphModule, value: Tensor, user: Node, role: str) -> Node:
     """Stores `value` in the module and returns a node, just before `user`, that reads it."""
     name = unused_name(module, f"{user.name}_{role}")
-    module.register_parameter(name, torch.nn.Parameter(value.detach().float()))
+    module.register_parameter(name, nn.Parameter(value.detach().float()))
     with module.graph.inserting_before(user):
         node = module.graph.get_attr(name)
     node.meta["val"] = user.meta["val"].new_empty(value.shape)
@@ -52,4 +81,4 @@ class NodeWriter:
         value = node.meta["val"]
         if isinstance(value.shape[axis], int):
             return value.shape[axis]
-        return self(torch.ops.aten.sym_size.int, node, axis % value.ndim)
+        return self(aten.sym_size.int, node, axis % value.ndim)

@@ -17,28 +17,27 @@ _SMALLEST_SCALE = 2.0**-60  # the product of two is still a normal float32
 
 
 class Observer(ObserverBase):
-    def __init__(self, grid: CodeFormat, layer: str, axis: int | None = None) -> None:
-        super().__init__(grid.dtype)
-        self.grid, self.layer, self.ch_axis = grid, layer, axis
-        self.quant_min, self.quant_max = grid.low, grid.high
-        per_tensor = torch.per_tensor_symmetric if grid.symmetric else torch.per_tensor_affine
+    def __init__(self, form: CodeFormat, layer: str, axis: int | None = None) -> None:
+        super().__init__(form.dtype)
+        self.grid = form  # saved observers hold it under this name
+        self.layer, self.ch_axis = layer, axis
+        self.quant_min, self.quant_max = form.low, form.high
+        per_tensor = torch.per_tensor_symmetric if form.symmetric else torch.per_tensor_affine
         self.qscheme = per_tensor if axis is None else torch.per_channel_symmetric
 
-    def _not_finite(self) -> QuantportError:
-        return QuantportError(
-            f"layer '{self.layer}' holds or computes values that are not finite; "
-            "check the model's weights, and that the data is scaled as in training"
-        )
+    def _require_finite(self, is_finite: bool | Tensor) -> None:
+        if not is_finite:
+            raise QuantportError(
+                f"layer '{self.layer}' holds or computes values that are not finite; "
+                "check the model's weights, and that the data is scaled as in training"
+            )
 
-    def _finite(self, x: Tensor) -> Tensor:
-        if not x.isfinite().all():
-            raise self._not_finite()
-        return x.detach()
-
-    def _never_ran(self) -> QuantportError:
-        return QuantportError(
-            f"layer '{self.layer}' has seen no data; run the prepared model before convert_pt2e"
-        )
+    def _seen(self, x: Tensor | None) -> Tensor:
+        if x is None:
+            raise QuantportError(
+                f"layer '{self.layer}' has seen no data; run the prepared model before convert_pt2e"
+            )
+        return x
 
 
 class ActivationObserver(Observer):
@@ -46,8 +45,8 @@ class ActivationObserver(Observer):
 
     extremes: Tensor
 
-    def __init__(self, grid: CodeFormat, layer: str, decay: float = 0.0) -> None:
-        super().__init__(grid, layer)
+    def __init__(self, form: CodeFormat, layer: str, decay: float = 0.0) -> None:
+        super().__init__(form, layer)
         self.decay = decay
         self.floor = -math.inf  # a value at or below this is a mask
         self.register_buffer("extremes", torch.tensor([math.inf, -math.inf]))
@@ -56,8 +55,7 @@ class ActivationObserver(Observer):
         values = x.detach()
         if values.numel():
             low, high = map(float, values.aminmax())
-            if math.isnan(low):
-                raise self._not_finite()
+            self._require_finite(not math.isnan(low))
             if low <= self.floor or math.isinf(high):  # a mask, which no range could hold
                 values = values.where((values > self.floor) & values.isfinite(), 0)
                 low, high = map(float, values.aminmax())
@@ -73,12 +71,12 @@ class ActivationObserver(Observer):
         return low, high
 
     def calculate_qparams(self, **_: Any) -> tuple[Tensor, Tensor]:
-        grid = self.grid
+        form = self.grid
         low, high = self._range() if self.extremes.isfinite().all() else (0.0, 0.0)
-        low, high = min(low, 0) * grid.headroom, max(high, 0) * grid.headroom
-        scale = max(-low, high) / grid.high if grid.symmetric else (high - low) / grid.steps
+        low, high = min(low, 0) * form.headroom, max(high, 0) * form.headroom
+        scale = max(-low, high) / form.high if form.symmetric else (high - low) / form.steps
         scale = max(scale, _SMALLEST_SCALE) if scale else _IDLE_SCALE
-        zero_point = 0 if grid.symmetric else grid.low - round(low / scale)
+        zero_point = 0 if form.symmetric else form.low - round(low / scale)
         return torch.tensor([scale]), torch.tensor([zero_point], dtype=torch.int32)
 
 
@@ -89,8 +87,8 @@ class HistogramObserver(ActivationObserver):
     samples does not matter.
     """
 
-    def __init__(self, grid: CodeFormat, layer: str, method: ranges.Method) -> None:
-        super().__init__(grid, layer)
+    def __init__(self, form: CodeFormat, layer: str, method: ranges.Method) -> None:
+        super().__init__(form, layer)
         self.method = method
         self.counts = torch.zeros(2**16, dtype=torch.int64)
         self._chosen: tuple[float, float] | None = None
@@ -115,22 +113,21 @@ class WeightObserver(Observer):
 
     lookups: tuple[Observer, ...] = ()  # on the results of tied embeddings, which may be any row
 
-    def __init__(self, grid: CodeFormat, layer: str, axis: int) -> None:
-        super().__init__(grid, layer, axis)
+    def __init__(self, form: CodeFormat, layer: str, axis: int) -> None:
+        super().__init__(form, layer, axis)
         self.axis = axis
         self.weight: Tensor | None = None
         self.uses: list[tuple[Observer, BiasObserver | None]] = []  # input and bias of each call
 
     def forward(self, x: Tensor) -> Tensor:
-        self.weight = self._finite(x).clone()
+        self._require_finite(x.isfinite().all())
+        self.weight = x.detach().clone()
         for observer in self.lookups:
             observer(x)
         return x
 
     def _rows(self) -> Tensor:
-        if self.weight is None:
-            raise self._never_ran()
-        return self.weight.movedim(self.axis, 0).flatten(1).float()
+        return self._seen(self.weight).movedim(self.axis, 0).flatten(1).float()
 
     def calculate_qparams(self, **_: Any) -> tuple[Tensor, Tensor]:
         rows = self._rows()
@@ -148,30 +145,30 @@ class BiasObserver(Observer):
     """A bias is added to the accumulator, so its scale is the input's times the weight's."""
 
     def __init__(
-        self, grid: CodeFormat, layer: str, source: Observer, weight: WeightObserver
+        self, form: CodeFormat, layer: str, source: Observer, weight: WeightObserver
     ) -> None:
-        super().__init__(grid, layer, axis=0)
+        super().__init__(form, layer, axis=0)
         self.factors = (source, weight)  # in a tuple, so that they do not become submodules
         self.bias: Tensor | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        self.bias = self._finite(x)
+        self._require_finite(x.isfinite().all())
+        self.bias = x.detach()
         return x
 
     def calculate_qparams(self, **_: Any) -> tuple[Tensor, Tensor]:
-        if self.bias is None:
-            raise self._never_ran()
+        channels = len(self._seen(self.bias))
         source, weight = (factor.calculate_qparams()[0] for factor in self.factors)
         # The groups of a transposed convolution share the weight's scales.
-        scale = (float(source) * weight).repeat(len(self.bias) // len(weight))
+        scale = (float(source) * weight).repeat(channels // len(weight))
         return scale, torch.zeros_like(scale, dtype=torch.int64)
 
 
-def _least_error_scale(rows: Tensor, scale: Tensor, grid: CodeFormat) -> Tensor:
+def _least_error_scale(rows: Tensor, scale: Tensor, form: CodeFormat) -> Tensor:
     """With few steps, it pays to clip a channel's largest weights."""
     candidates = torch.linspace(1, 0.4, 25, device=scale.device)[:, None] * scale
     errors = [
-        ((rows / step).round().clamp(grid.low, grid.high) * step - rows).square().sum(1)
+        ((rows / step).round().clamp(form.low, form.high) * step - rows).square().sum(1)
         for step in candidates[:, :, None]
     ]
     return candidates.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]

@@ -26,7 +26,11 @@ class Overrides:
 
     def scheme_of(self, node: Node) -> Scheme | None:
         """The innermost module with an override decides; its name comes before its type."""
-        return next((self._schemes[key] for key in self._matches(node)), None)
+        for path, kind in _modules(node):
+            for key in (path, *(key for key, names in self._types.items() if kind in names)):
+                if key in self._schemes:
+                    return self._schemes[key]
+        return None
 
     def check(self, graph: Graph) -> None:
         """Refuses a name that selects nothing, since it is most likely misspelt."""
@@ -36,12 +40,6 @@ class Overrides:
                 near = get_close_matches(key, sorted(paths), n=1)
                 hint = f"did you mean {near[0]!r}?" if near else "see model.named_modules()"
                 raise QuantportError(f"override {key!r} names no module that runs; {hint}")
-
-    def _matches(self, node: Node) -> Iterator[Selector]:
-        for path, kind in _modules(node):
-            if path in self._schemes:
-                yield path
-            yield from (key for key, names in self._types.items() if kind in names)
 
 
 def _modules(node: Node) -> Iterator[tuple[str, str]]:

@@ -3,7 +3,6 @@
 A run of operators that a target computes in one step is rounded only at its end.
 """
 
-from collections.abc import Iterable
 from enum import Enum, auto
 
 import torch
@@ -21,71 +20,49 @@ from quantport.pytorch.nodes import (
     varying_nodes,
 )
 from quantport.pytorch.quantization import recurrent
-from quantport.pytorch.quantization.masks import masked_nodes
+from quantport.pytorch.quantization.graphs import reachable, stored
 
 
 class Effect(Enum):
-    """What one operator does to its activations."""
+    """What an operator does to its activations, or what a run of operators amounts to."""
 
     CAST = auto()  # an integer to float
     SCALE = auto()  # arithmetic with a scalar
     AFFINE = auto()  # arithmetic with a constant tensor
     CLAMP = auto()
-    POINTWISE = auto()
+    POINTWISE = auto()  # a run of these becomes one lookup table
     SELECT = auto()
     ACCUMULATE = auto()
     OTHER = auto()
 
 
-class Run(Enum):
-    """What has been computed since the last rounding."""
-
-    INTEGER = auto()
-    SCALED = auto()
-    TABLE = auto()
-    AFFINE = auto()
-    ACCUMULATED = auto()
-    CLOSED = auto()
-
-
-_STARTS = {
-    Effect.CAST: Run.INTEGER,
-    Effect.SCALE: Run.SCALED,
-    Effect.AFFINE: Run.AFFINE,
-    Effect.CLAMP: Run.TABLE,
-    Effect.POINTWISE: Run.TABLE,
-    Effect.ACCUMULATE: Run.ACCUMULATED,
-}
-_FROM_SCALED = {
-    effect: _STARTS[effect]
-    for effect in (Effect.SCALE, Effect.AFFINE, Effect.CLAMP, Effect.POINTWISE)
-}
+CAST, SCALE, AFFINE, CLAMP, POINTWISE, SELECT, ACCUMULATE, OTHER = Effect
+_INTO_TABLE = {SCALE: POINTWISE, CLAMP: POINTWISE, POINTWISE: POINTWISE}
+# For a run with each effect: the effects that may follow unrounded, and what the run then becomes.
 _CONTINUES = {
-    Run.INTEGER: {**_FROM_SCALED, Effect.SELECT: Run.INTEGER},
-    Run.SCALED: _FROM_SCALED,
-    Run.TABLE: dict.fromkeys((Effect.SCALE, Effect.CLAMP, Effect.POINTWISE), Run.TABLE),
-    Run.AFFINE: {
-        Effect.SCALE: Run.AFFINE,
-        Effect.AFFINE: Run.AFFINE,
-        Effect.CLAMP: Run.ACCUMULATED,
-    },
-    Run.ACCUMULATED: {Effect.CLAMP: Run.ACCUMULATED, Effect.SELECT: Run.ACCUMULATED},
-    Run.CLOSED: {},
+    CAST: _INTO_TABLE | {SCALE: SCALE, AFFINE: AFFINE, SELECT: CAST},
+    SCALE: _INTO_TABLE | {SCALE: SCALE, AFFINE: AFFINE},
+    CLAMP: _INTO_TABLE,
+    POINTWISE: _INTO_TABLE,
+    AFFINE: {SCALE: AFFINE, AFFINE: AFFINE, CLAMP: ACCUMULATE},
+    ACCUMULATE: {CLAMP: ACCUMULATE, SELECT: ACCUMULATE},
 }
-_MAY_BRANCH = (Run.INTEGER, Run.SCALED, Run.TABLE)
+_MAY_BRANCH = (CAST, SCALE, CLAMP, POINTWISE)
+
+FAR_BELOW = -1e6  # a lower fill value is a mask, even if no softmax reads it
+_MASKING_VALUE = -1e4  # the least negative mask value in common use
 
 
 class Placement:
     """The rounded tensors of a graph, in groups that share a scale and a zero point."""
 
     def __init__(self, graph: Graph) -> None:
-        self.updates = [node for node in graph.nodes if is_state_update(node)]
         self.operands = varying_operands(graph)
         self.users: dict[Node, list[Node]] = {node: [] for node in self.operands}
         for node, operands in self.operands.items():
             for operand in operands:
                 self.users[operand].append(node)
-        self._masked = masked_nodes(graph)
+        self._masked = _masked_nodes(graph)
         self.ends = {node for node, operands in self.operands.items() if not operands}
         while self._end_runs():
             pass
@@ -107,34 +84,23 @@ class Placement:
 
     def rounded_operands(self, node: Node) -> list[Node]:
         """The node's rounded activations, and the constants that it copies among them."""
-        name = operator_name(node)
-        if name in operators.COPYING and node not in self._masked:
-            constants = [operand for operand in _read_by(node) if operand not in self.operands]
-        else:
-            constants = []
         rounded = [operand for operand in self.operands[node] if self.is_rounded(operand)]
-        return rounded + [constant for constant in constants if is_float(constant)]
+        if operator_name(node) in operators.COPYING and node not in self._masked:
+            rounded += [x for x in _read_by(node) if x not in self.operands and is_float(x)]
+        return rounded
 
-    def boundary(self, nodes: Iterable[Node]) -> set[Node]:
+    def boundary(self, nodes: list[Node]) -> set[Node]:
         """The groups that the runs through `nodes` read and write."""
-        nodes = list(nodes)
-        found = set()
+        ends = {node for node in self.ends if isinstance(node.meta.get("val"), Tensor)}
         inputs = [operand for node in nodes for operand in self.operands[node]]
-        for todo, neighbours in ((inputs, self.operands), (nodes, self.users)):
-            seen = set()
-            while todo:
-                node = todo.pop()
-                if node in self.ends and isinstance(node.meta.get("val"), Tensor):
-                    found.add(self.group(node))
-                elif node not in seen:
-                    seen.add(node)
-                    todo += neighbours[node]
-        return found
+        read = reachable(inputs, lambda node: [] if node in ends else self.operands[node])
+        written = reachable(nodes, lambda node: [] if node in ends else self.users[node])
+        return {self.group(node) for node in (read | written) & ends}
 
     def _end_runs(self) -> bool:
         """Ends each run that an operator cannot continue; returns whether any was ended."""
         before = len(self.ends)
-        runs: dict[Node, Run] = {}
+        runs: dict[Node, Effect] = {}
         sources: dict[Node, Node] = {}  # the rounded tensor that a run started from
         for node, operands in self.operands.items():
             if not operands:
@@ -147,17 +113,15 @@ class Placement:
                 runs[node], sources[node] = run, origins.pop()
             else:
                 self.ends.update(pending)
-                effect = self._effect(node, unary=len(operands) == 1)
-                runs[node], sources[node] = _STARTS.get(effect, Run.CLOSED), operands[0]
-            users = len(self.users[node])
-            if runs[node] is Run.CLOSED or (users != 1 and runs[node] not in _MAY_BRANCH):
+                runs[node], sources[node] = self._effect(node, len(operands) == 1), operands[0]
+            if runs[node] not in (_CONTINUES if len(self.users[node]) == 1 else _MAY_BRANCH):
                 self.ends.add(node)
         return len(self.ends) > before
 
-    def _continued(self, operand: Node, run: Run, node: Node, effect: Effect) -> Run | None:
-        if run is Run.ACCUMULATED and effect is Effect.SELECT and not self._leads_to_clamp(node):
+    def _continued(self, operand: Node, run: Effect, node: Node, effect: Effect) -> Effect | None:
+        if run is ACCUMULATE and effect is SELECT and not self._leads_to_clamp(node):
             return None
-        if effect is Effect.AFFINE and len(self.users[operand]) > 1:
+        if effect is AFFINE and len(self.users[operand]) > 1:
             return None
         return _CONTINUES[run].get(effect)
 
@@ -169,8 +133,8 @@ class Placement:
         while len(self.users[node]) == 1 and is_float(node):
             (node,) = self.users[node]
             effect = self._effect(node, unary=len(self.operands[node]) == 1)
-            if effect is not Effect.SELECT:
-                return effect is Effect.CLAMP
+            if effect is not SELECT:
+                return effect is CLAMP
         return False
 
     def _effect(self, node: Node, unary: bool) -> Effect:
@@ -178,19 +142,19 @@ class Placement:
         constants = [x.meta.get("val") for x in _read_by(node) if x not in self.operands]
         scalar = all(x.numel() == 1 for x in constants if isinstance(x, Tensor))
         if node in self._masked:
-            return Effect.OTHER
+            return OTHER
         if unary and name in operators.SELECTING and first_operand(node) is operands[0]:
-            return Effect.SELECT
+            return SELECT
         if name in operators.CASTS and is_float(node) and not is_float(operands[0]):
-            return Effect.CAST
+            return CAST
         if name in operators.ARITHMETIC and self._is_affine(node):
-            return Effect.SCALE if scalar else Effect.AFFINE
+            return SCALE if scalar else AFFINE
         if unary and scalar and _is_pointwise(node):
             clamps = name in operators.CLAMPS and len(operands) == 1
-            return Effect.CLAMP if clamps else Effect.POINTWISE
+            return CLAMP if clamps else POINTWISE
         if name in operators.ACCUMULATING or operators.channel_axis(node) is not None:
-            return Effect.ACCUMULATE
-        return Effect.OTHER
+            return ACCUMULATE
+        return OTHER
 
     def _is_affine(self, node: Node) -> bool:
         varying = [isinstance(x, Node) and x in self.operands for x in node.args]
@@ -205,7 +169,7 @@ class Placement:
             if operator_name(node) in operators.JOINING:
                 # A tensor with other readers keeps its own, finer scale.
                 shared = [operand for operand in operands if self._has_one_reader(operand)]
-            elif node in self.updates:
+            elif is_state_update(node):
                 shared = [first_operand(node), *operands]
             elif _moves(node) and first_operand(node) in self.ends:
                 shared = [first_operand(node)]
@@ -252,3 +216,32 @@ def _moves(node: Node) -> bool:
     if name == "getitem":
         return _moves(first_operand(node))
     return name in operators.SELECTING or name in operators.PADDING or name in operators.DROPOUTS
+
+
+def filled_nodes(graph: Graph) -> set[Node]:
+    """The nodes that hold a huge negative fill among their values, such as masked logits."""
+    makers = [node for node in graph.nodes if operator_name(node) in operators.MASK_MAKING]
+    fills = [node for node in makers if _holds_at_most(node, FAR_BELOW)]
+    return _spread(fills, operators.MASK_CARRYING | {"log_softmax", "_log_softmax"})
+
+
+def _masked_nodes(graph: Graph) -> set[Node]:
+    """The nodes that carry a hugely negative constant into a softmax. No range could hold them."""
+    scores = [first_operand(x) for x in graph.nodes if operator_name(x) in operators.SOFTMAX]
+    if not scores:
+        return set()
+    masks = [x for x in graph.nodes if is_float(x) and _holds_at_most(x, _MASKING_VALUE)]
+    carrying = _spread(masks, operators.MASK_CARRYING)
+    return reachable(carrying.intersection(scores), lambda x: carrying & set(x.all_input_nodes))
+
+
+def _holds_at_most(node: Node, limit: float) -> bool:
+    """Whether a stored tensor, or a number given to an operator that carries masks, is that low."""
+    if node.op == "get_attr":
+        return bool((stored(node.graph.owning_module, node) <= limit).any())
+    is_carrier = operator_name(node) in operators.MASK_CARRYING
+    return is_carrier and any(x <= limit for x in node.args if isinstance(x, int | float))
+
+
+def _spread(starts: list[Node], carriers: frozenset[str]) -> set[Node]:
+    return reachable(starts, lambda node: [x for x in node.users if operator_name(x) in carriers])

@@ -1,31 +1,41 @@
-"""The torchao quantizer: puts an observer on every tensor that becomes integers."""
+"""`Quantizer`, which takes part in torchao's PT2E flow, and `quantize`, which runs that flow."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import chain, islice
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Interpreter, Node
 from torchao.quantization.pt2e import FakeQuantize, FakeQuantizeBase
 from torchao.quantization.pt2e import quantizer as pt2e
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from quantport.errors import QuantportError
-from quantport.pytorch.compat import finished_annotation
-from quantport.pytorch.nodes import layer_name
+from quantport.pytorch import samples
+from quantport.pytorch.compat import blaming_versions, finished_annotation
+from quantport.pytorch.limits import check_model, check_program, check_results
+from quantport.pytorch.nodes import first_operand, is_state_update, layer_name
+from quantport.pytorch.origins import remember_origin
 from quantport.pytorch.quantization.batch_norm import check_earlier_folding, fold_batch_norms
+from quantport.pytorch.quantization.calling import Signature
 from quantport.pytorch.quantization.compounds import open_compounds
 from quantport.pytorch.quantization.dynamic import GroupObserver, TokenObserver
-from quantport.pytorch.quantization.observers import BiasObserver, Observer
+from quantport.pytorch.quantization.exported import export, float_module, slots_of
+from quantport.pytorch.quantization.graphs import stored
+from quantport.pytorch.quantization.observers import ActivationObserver, BiasObserver, Observer
 from quantport.pytorch.quantization.overrides import Overrides, Selector
 from quantport.pytorch.quantization.ranges import METHODS
 from quantport.pytorch.quantization.recurrent import rewrite_recurrence
-from quantport.pytorch.quantization.rewrites import simplify
-from quantport.pytorch.quantization.rms_norm import fuse_rms_norms
+from quantport.pytorch.quantization.rewrites import fuse_rms_norms, simplify
 from quantport.pytorch.quantization.schemes import scheme_named
 from quantport.pytorch.quantization.sites import Settings, Site, Sites
+from quantport.pytorch.speed import quick_naming
 
 DEFAULT_RANGES = "min-max"
 DEFAULT_GROUP_SIZE = 32
-_ANNOTATION = "quantization_annotation"
+_WHAT = "the calibration data"
 
 
 class Quantizer(pt2e.Quantizer):
@@ -104,9 +114,7 @@ class Quantizer(pt2e.Quantizer):
 
 
 def _annotation(node: Node) -> pt2e.QuantizationAnnotation:
-    if _ANNOTATION not in node.meta:
-        node.meta[_ANNOTATION] = finished_annotation()
-    return node.meta[_ANNOTATION]
+    return node.meta.setdefault("quantization_annotation", finished_annotation())
 
 
 def _spec(observer: Observer) -> pt2e.QuantizationSpecBase:
@@ -121,8 +129,81 @@ def _spec(observer: Observer) -> pt2e.QuantizationSpecBase:
     )
 
 
-def _simulating(observer: Observer) -> torch.nn.Module:
+def _simulating(observer: Observer) -> nn.Module:
     """Adds fake quantization for training. A bias needs none, and `8da4w` has its own."""
     if isinstance(observer, BiasObserver | TokenObserver | GroupObserver):
         return observer
     return FakeQuantize(lambda **_: observer)
+
+
+@blaming_versions("torch", "torchao")
+def quantize(
+    model: nn.Module | ExportedProgram,
+    calibration: samples.Samples,
+    scheme: str = "a8w8",
+    *,
+    overrides: Mapping[Selector, str] | None = None,
+    ranges: str = DEFAULT_RANGES,
+    group_size: int = DEFAULT_GROUP_SIZE,
+) -> GraphModule:
+    """Returns a quantized copy of `model`: an ordinary PT2E module that PyTorch can call.
+
+    Args:
+        model: a float module in eval mode, or its exported program.
+        calibration: typical inputs: an iterable of tensors or tuples such as a `DataLoader`, one
+            stack of samples, or the path of a data file. Trailing labels are ignored.
+        scheme, overrides, ranges, group_size: as for `Quantizer`.
+    """
+    quantizer = Quantizer(scheme, overrides=overrides, ranges=ranges, group_size=group_size)
+    items: Iterable[samples.Item]
+    if isinstance(model, ExportedProgram):
+        check_program(model)
+        program = model
+        items = samples.items(calibration, [slot.name for slot in slots_of(model)], _WHAT)
+    elif isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule):
+        check_model(model)
+        names, required, _ = Signature.of(model)
+        rest = samples.items(calibration, names, _WHAT, required)
+        first = next(rest)
+        program, items = export(model, first), chain([first], rest)
+    else:
+        raise QuantportError(
+            f"quantize takes an nn.Module or an ExportedProgram, not {type(model).__name__}"
+        )
+    check_results(program.graph)
+    batches = samples.batches(items, slots_of(program))
+    # Our rewrites come first, since prepare_pt2e folds every batch norm, even where that is wrong.
+    module = quantizer.transform_for_annotation(float_module(program))
+    with quick_naming():
+        prepared = prepare_pt2e(module, quantizer)
+    has_ranges = any(isinstance(each, ActivationObserver) for each in prepared.modules())
+    _calibrate(prepared, batches if has_ranges else islice(batches, 1))  # weights need one run
+    with quick_naming():
+        converted = convert_pt2e(prepared)
+    # A new module takes only the tensors that the graph still reads.
+    quantized = GraphModule(converted, converted.graph).eval().requires_grad_(False)
+    remember_origin(quantized, program)
+    return quantized
+
+
+@torch.no_grad()
+def _calibrate(prepared: GraphModule, batches: Iterable[samples.Inputs]) -> None:
+    """Runs the batches in order, then puts any state back as it was."""
+    state = [first_operand(node) for node in prepared.graph.nodes if is_state_update(node)]
+    tensors = [stored(prepared, node) for node in state if node.op == "get_attr"]
+    before = [(x, x.clone()) for x in tensors]
+    # A program exported with a number or a flag among its inputs has that value built in.
+    inputs = [node.meta.get("val") for node in prepared.graph.find_nodes(op="placeholder")]
+    interpreter = Interpreter(prepared)
+    interpreter.extra_traceback = False
+    for batch in batches:
+        given = iter(batch)
+        values = [next(given) if isinstance(value, Tensor) else value for value in inputs]
+        try:
+            interpreter.run(*values, enable_io_processing=False)
+        except (RuntimeError, IndexError) as error:
+            raise QuantportError(
+                f"the model fails on {_WHAT}: {error}; check the samples' shapes and values"
+            ) from error
+    for tensor, value in before:
+        tensor.copy_(value)

@@ -1,19 +1,17 @@
 """Keeps recurrent layers whole in the graph, and says which of their tensors are quantized."""
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from operator import getitem
 
-import torch
 from torch.fx import Graph, Node
 
 from quantport.pytorch import operators
-from quantport.pytorch.nodes import arguments, first_operand, is_state_update, operator_name
-from quantport.pytorch.quantization.graphs import NodeWriter
-from quantport.pytorch.quantization.rolling import erase_call, results_of, roll_cells
+from quantport.pytorch.nodes import arguments, aten, first_operand, is_state_update, operator_name
+from quantport.pytorch.quantization.graphs import NodeWriter, erase_call, reachable, results_of
+from quantport.pytorch.quantization.rolling import roll_cells
 from quantport.pytorch.recurrence import GRU, LAYERS, LSTM, RELU, Call
 from quantport.pytorch.speed import quick_tracing
 
-aten = torch.ops.aten
 _ADDING = operators.ARITHMETIC | {"lerp", "addcmul"}
 
 
@@ -62,18 +60,11 @@ def memories(graph: Graph, varying: Container[Node]) -> Iterator[Node]:
 def _running_sum(update: Node) -> set[Node]:
     """The nodes between a buffer and its next value, if they do arithmetic on the buffer."""
 
-    def reach(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
-        found, todo = set(), [start]
-        while todo:
-            node = todo.pop()
-            mixes = node.target in LAYERS or operators.channel_axis(node) is not None
-            if node not in found and not mixes:
-                found.add(node)
-                todo += neighbours(node)
-        return found
+    def unmixed(nodes: Iterable[Node]) -> list[Node]:
+        return [x for x in nodes if x.target not in LAYERS and operators.channel_axis(x) is None]
 
-    after = reach(first_operand(update), lambda node: node.users)
-    path = after & reach(update, lambda node: node.all_input_nodes)
+    after = reachable([first_operand(update)], lambda node: unmixed(node.users))
+    path = after & reachable([update], lambda node: unmixed(node.all_input_nodes))
     return path if any(operator_name(node) in _ADDING for node in path) else set()
 
 

@@ -1,19 +1,13 @@
 """Normalizes a graph, so that a computation is quantized alike however it was written."""
 
-import torch
+from typing import Any
+
 from torch.fx import Graph, Node
 
 from quantport.pytorch import operators
 from quantport.pytorch.compat import schema_of
-from quantport.pytorch.nodes import (
-    argument,
-    first_operand,
-    is_state_update,
-    operator_name,
-    schema_arguments,
-)
-
-aten = torch.ops.aten
+from quantport.pytorch.nodes import argument, aten, first_operand, is_state_update, operator_name
+from quantport.pytorch.quantization.graphs import NodeWriter, replace_node
 
 
 def simplify(graph: Graph) -> list[Node]:
@@ -25,13 +19,12 @@ def simplify(graph: Graph) -> list[Node]:
         if operator_name(node) == "_assert_tensor_metadata":
             graph.erase_node(node)
         elif _does_nothing(node):
-            node.replace_all_uses_with(first_operand(node))
-            graph.erase_node(node)
+            replace_node(node, first_operand(node))
         elif node.target is aten.view.default:
             node.target = aten.reshape.default  # holds for any layout of the input
     order = {node: index for index, node in enumerate(graph.nodes)}
-    writes = [node for node in graph.nodes if _writes(node) and not _counts_batches(node)]
-    return [node for node in writes if not _make_plain(node, order)]
+    writes = [node for node in graph.nodes if _alias(node) and _alias(node).is_write]
+    return [node for node in writes if not (_counts_batches(node) or _make_plain(node, order))]
 
 
 def _does_nothing(node: Node) -> bool:
@@ -43,9 +36,10 @@ def _does_nothing(node: Node) -> bool:
     return name in ("detach", "alias")
 
 
-def _writes(node: Node) -> bool:
-    alias = next((formal.alias_info for formal in schema_arguments(node.target)), None)
-    return alias is not None and alias.is_write
+def _alias(node: Node) -> Any:
+    """What the schema says if the call returns a view of its first operand, or writes to it."""
+    schema = schema_of(node.target)
+    return schema.arguments[0].alias_info if schema and schema.arguments else None
 
 
 def _counts_batches(node: Node) -> bool:
@@ -56,10 +50,11 @@ def _counts_batches(node: Node) -> bool:
 def _is_view(node: Node) -> bool:
     if operator_name(node) == "getitem":
         return _is_view(first_operand(node))
-    return any(formal.alias_info for formal in schema_arguments(node.target)[:1])
+    return _alias(node) is not None
 
 
 def _make_plain(node: Node, order: dict[Node, int]) -> bool:
+    """Makes an in-place call plain, unless a later call reads the memory that it writes."""
     base = first_operand(node)
     while _is_view(base):
         base = first_operand(base)
@@ -68,11 +63,8 @@ def _make_plain(node: Node, order: dict[Node, int]) -> bool:
         readers = [user for user in alias.users if operator_name(user) not in operators.SHAPE_ONLY]
         if any(order[user] > order[node] for user in readers):
             return False
-        aliases += [
-            user
-            for user in alias.users
-            if user is not node and _is_view(user) and first_operand(user) is alias
-        ]
+        views = [user for user in alias.users if _is_view(user) and first_operand(user) is alias]
+        aliases += [view for view in views if view is not node]
     if is_state_update(node):
         return True
     packet = getattr(aten, operator_name(node).removesuffix("_"), None)
@@ -81,3 +73,52 @@ def _make_plain(node: Node, order: dict[Node, int]) -> bool:
         return False
     node.target = plain
     return True
+
+
+def fuse_rms_norms(graph: Graph) -> None:
+    """x * rsqrt(mean(x**2) + eps), or x / sqrt(...), and a weight after it, become `rms_norm`.
+
+    Its squares would not survive rounding to 8 bits.
+    """
+    for node in list(graph.nodes):
+        if not (match := _match_rms_norm(node)):
+            continue
+        x, axis, eps = match
+        features, last = x.meta["val"].shape[axis], axis in (-1, x.meta["val"].ndim - 1)
+        if not isinstance(features, int):
+            continue
+        weight = _weight_after(node, features) if last else None
+        result = next(iter(node.users)) if weight else node
+        write = NodeWriter(result)
+        x = x if last else write(aten.transpose.int, x, axis, -1)
+        norm = write(aten.rms_norm.default, x, [features], weight, eps)
+        result.replace_all_uses_with(norm if last else write(aten.transpose.int, norm, axis, -1))
+
+
+def _match_rms_norm(node: Node) -> tuple[Node, int, float] | None:
+    """The input, the axis and eps of the norm that ends in `node`."""
+    name = operator_name(node)
+    if name not in ("mul", "div") or len(node.all_input_nodes) != 2 or node.kwargs:
+        return None
+    x, root = node.all_input_nodes
+    if name == "mul" and operator_name(x) == "rsqrt":
+        x, root = root, x
+    if operator_name(root) != ("rsqrt" if name == "mul" else "sqrt"):
+        return None
+    mean, eps = argument(root, "self"), 0.0
+    if operator_name(mean) == "add" and len(mean.all_input_nodes) == 1 and not mean.kwargs:
+        mean, eps = argument(mean, "self"), argument(mean, "other")
+    if operator_name(mean) != "mean" or not argument(mean, "keepdim"):
+        return None
+    axes, square = argument(mean, "dim") or [], argument(mean, "self")
+    squares = {"pow": (x, 2), "mul": (x, x), "square": (x,)}
+    if len(axes) != 1 or square.args != squares.get(operator_name(square)):
+        return None
+    return (x, axes[0], float(eps)) if isinstance(eps, int | float) else None
+
+
+def _weight_after(node: Node, features: int) -> Node | None:
+    if len(node.users) != 1 or operator_name(user := next(iter(node.users))) != "mul":
+        return None
+    stored = (x for x in user.all_input_nodes if x.op == "get_attr")
+    return next((x for x in stored if x.meta["val"].shape == (features,)), None)

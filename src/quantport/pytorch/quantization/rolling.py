@@ -7,25 +7,11 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from quantport.pytorch.nodes import arguments, first_operand, has_tag, is_state_update
-from quantport.pytorch.quantization.graphs import NodeWriter
+from quantport.pytorch.nodes import arguments, aten, first_operand, has_tag, is_state_update
+from quantport.pytorch.quantization.graphs import NodeWriter, erase_call, results_of
 from quantport.pytorch.recurrence import CELLS, Call
 
-aten = torch.ops.aten
 _ROW = "quantport_row"  # in a node's meta: the sequence that it is a step of, and which step
-
-
-def results_of(node: Node) -> dict[Node, int]:
-    """The nodes that stand for a call's results, each with its position."""
-    if isinstance(node.meta["val"], torch.Tensor):
-        return {node: 0}
-    return {user: arguments(user)[1] for user in node.users if user.target is getitem}
-
-
-def erase_call(node: Node) -> None:
-    """Erases a call and its results. PyTorch would keep an unused layer, since it has dropout."""
-    for each in (*node.users, node):
-        node.graph.erase_node(each)
 
 
 def roll_cells(graph: Graph) -> None:
@@ -33,11 +19,8 @@ def roll_cells(graph: Graph) -> None:
     if not cells:
         return
     for node in graph.nodes:
-        if _changes_nothing(node):
-            source = first_operand(node)
-            node.replace_all_uses_with(
-                source if node.target is aten.slice.Tensor else first_operand(source)
-            )
+        if source := _unchanged_source(node):
+            node.replace_all_uses_with(source)
     graph.eliminate_dead_code()
     rolled: set[Node] = set()
     for cell in cells:
@@ -53,15 +36,15 @@ def roll_cells(graph: Graph) -> None:
     graph.eliminate_dead_code()
 
 
-def _changes_nothing(node: Node) -> bool:
-    """A `:` in an index, or the batch axis that one unbatched cell drops and the next adds."""
+def _unchanged_source(node: Node) -> Node | None:
+    """Sees through a `:` in an index, and a batch axis that one cell drops and the next adds."""
     if node.target is aten.slice.Tensor:
-        _, _, start, end, step = arguments(node)
-        return not start and end in (None, 2**63 - 1) and step == 1
+        source, _, start, end, step = arguments(node)
+        return source if not start and end in (None, 2**63 - 1) and step == 1 else None
     if node.target is aten.unsqueeze.default and first_operand(node).target is aten.squeeze.dim:
-        batched, axis = arguments(first_operand(node))
-        return axis == arguments(node)[1] == 0 and _rank(batched) == _rank(node)
-    return False
+        source, axis = arguments(first_operand(node))
+        return source if axis == arguments(node)[1] == 0 and _rank(source) == _rank(node) else None
+    return None
 
 
 def _chain(first: Node) -> tuple[list[Node], list[Node]]:
@@ -153,6 +136,8 @@ def _sequence(write: NodeWriter, steps: Sequence[Node]) -> Node | None:
         return None
     columns = list(zip(*map(arguments, steps), strict=True))
     varying = [any(x != column[0] for x in column) for column in columns]
+    if not any(varying):
+        return None
     args = [column[0] for column in columns][: max(len(step.args) for step in steps)]
     if first.target in (aten.squeeze.dim, aten.unsqueeze.default) and not varying[1]:
         args[1] += args[1] >= 0
@@ -170,8 +155,6 @@ def _sequence(write: NodeWriter, steps: Sequence[Node]) -> Node | None:
             if not is_tensor or not (operand := _sequence(write, column)):
                 return None
             args[index] = operand
-    if not any(varying):
-        return None
     whole = write(first.target, *args)
     whole.meta.update(first.meta, val=whole.meta["val"])  # it keeps its layer's name
     return whole

@@ -8,7 +8,6 @@ from quantport.pytorch import operators
 from quantport.pytorch.nodes import argument, first_operand, is_float, layer_name, operator_name
 from quantport.pytorch.quantization import ranges, recurrent
 from quantport.pytorch.quantization.dynamic import GroupObserver, TokenObserver, fitting_group_size
-from quantport.pytorch.quantization.masks import FAR_BELOW, filled_nodes
 from quantport.pytorch.quantization.observers import (
     ActivationObserver,
     BiasObserver,
@@ -17,7 +16,7 @@ from quantport.pytorch.quantization.observers import (
     WeightObserver,
 )
 from quantport.pytorch.quantization.overrides import Overrides
-from quantport.pytorch.quantization.placement import Placement
+from quantport.pytorch.quantization.placement import FAR_BELOW, Placement, filled_nodes
 from quantport.pytorch.quantization.schemes import BIAS, MEMORY, CodeFormat, Scheme
 
 # A node's result, or an operand on its way into a node.
@@ -33,6 +32,9 @@ class Settings:
     method: ranges.Method
     group_size: int
 
+    def scheme_of(self, node: Node) -> Scheme:
+        return self.overrides.scheme_of(node) or self.scheme
+
 
 class Sites:
     """`observers` lists the sites in the order in which torchao visits them."""
@@ -41,10 +43,10 @@ class Sites:
         self.observers: dict[Site, Observer] = {}
         self._settings, self._training = settings, training
         self._placement = placement = Placement(graph)
-        self._grids = self._overridden_grids()
+        self._formats = self._overridden_formats()
         for group in map(placement.group, recurrent.memories(graph, placement.operands)):
-            if settings.scheme.activations or group in self._grids:
-                self._grids[group] = MEMORY
+            if settings.scheme.activations or group in self._formats:
+                self._formats[group] = MEMORY
         self._results = {placement.group(node) for node in graph.output_node().all_input_nodes}
         self._activations: dict[Node, ActivationObserver] = {}
         self._tokens: dict[Node, Observer] = {}
@@ -67,23 +69,20 @@ class Sites:
 
     def _activation(self, node: Node) -> Observer | None:
         group = self._placement.group(node)
-        grid, method = (
-            self._grids.get(group, self._settings.scheme.activations),
-            self._settings.method,
-        )
-        if grid and group not in self._activations:
-            layer = layer_name(group)
+        form = self._formats.get(group, self._settings.scheme.activations)
+        if form and group not in self._activations:
+            layer, method = layer_name(group), self._settings.method
             if self._training:
-                self._activations[group] = ActivationObserver(grid, layer, _TRAINING_DECAY)
+                self._activations[group] = ActivationObserver(form, layer, _TRAINING_DECAY)
             elif method is ranges.min_max or group in self._results:  # never clip the top score
-                self._activations[group] = ActivationObserver(grid, layer)
+                self._activations[group] = ActivationObserver(form, layer)
             else:
-                self._activations[group] = HistogramObserver(grid, layer, method)
+                self._activations[group] = HistogramObserver(form, layer, method)
         return self._activations.get(group)
 
     def _add_constants(self, node: Node, operands: list[Node]) -> None:
         name, axis = operator_name(node), operators.channel_axis(node)
-        scheme = self._settings.overrides.scheme_of(node) or self._settings.scheme
+        scheme = self._settings.scheme_of(node)
         if axis is not None and operands == [first_operand(node)]:
             if name == "linear" and scheme.groups and first_operand(node).meta["val"].shape[-1] > 1:
                 self._add_dynamic_linear(node, scheme.groups)
@@ -100,18 +99,15 @@ class Sites:
 
     def _tie(self, embedding: Node) -> None:
         """A table that is also a layer's 8-bit weights gets the same codes, to be stored once."""
-        table, scheme = first_operand(embedding), self._settings.overrides.scheme_of(embedding)
-        form = (scheme or self._settings.scheme).weights
-        rounding, weights = (
-            self.observers.get((table, embedding)),
-            self._weights.get((table, form, 0)),
-        )
+        table, form = first_operand(embedding), self._settings.scheme_of(embedding).weights
+        rounding = self.observers.get((table, embedding))
+        weights = self._weights.get((table, form, 0))
         if weights and isinstance(rounding, ActivationObserver) and form.steps >= 128:
             self.observers[table, embedding] = weights
             weights.lookups += (rounding,)
 
-    def _add_weights(self, node: Node, grid: CodeFormat, axis: int) -> None:
-        scales = self._weight(argument(node, "weight"), node, grid, axis)
+    def _add_weights(self, node: Node, form: CodeFormat, axis: int) -> None:
+        scales = self._weight(argument(node, "weight"), node, form, axis)
         if source := self._activation(first_operand(node)):
             bias, offsets = argument(node, "bias"), None
             channels = argument(node, "weight").meta["val"].shape[axis]
@@ -120,30 +116,26 @@ class Sites:
                 self.observers[bias, node] = offsets
             scales.uses.append((source, offsets))
 
-    def _add_dynamic_linear(self, node: Node, grid: CodeFormat) -> None:
+    def _add_dynamic_linear(self, node: Node, form: CodeFormat) -> None:
         x, weight, layer = first_operand(node), argument(node, "weight"), layer_name(node)
         size = fitting_group_size(weight.meta["val"].shape[-1], self._settings.group_size)
         tokens = TokenObserver(layer, self._training)
-        groups = GroupObserver(grid, layer, size, self._training)
+        groups = GroupObserver(form, layer, size, self._training)
         self.observers[x, node] = self._tokens.setdefault(x, tokens)
-        self.observers[weight, node] = self._weights.setdefault((weight, grid, 0), groups)
+        self.observers[weight, node] = self._weights.setdefault((weight, form, 0), groups)
 
-    def _weight(self, weight: Node, user: Node, grid: CodeFormat, axis: int) -> WeightObserver:
-        fresh = WeightObserver(grid, layer_name(user), axis)
-        observer = self.observers[weight, user] = self._weights.setdefault(
-            (weight, grid, axis), fresh
-        )
+    def _weight(self, weight: Node, user: Node, form: CodeFormat, axis: int) -> WeightObserver:
+        fresh = WeightObserver(form, layer_name(user), axis)
+        observer = self._weights.setdefault((weight, form, axis), fresh)
+        self.observers[weight, user] = observer
         return observer
 
-    def _overridden_grids(self) -> dict[Node, CodeFormat]:
+    def _overridden_formats(self) -> dict[Node, CodeFormat]:
         """An override holds for what a layer reads and writes; where two meet, the finer wins."""
         layers: dict[CodeFormat, list[Node]] = {}
         for node, operands in self._placement.operands.items():
             scheme = self._settings.overrides.scheme_of(node)
             if operands and node.op != "output" and scheme and scheme.activations:
                 layers.setdefault(scheme.activations, []).append(node)
-        return {
-            group: grid
-            for grid in sorted(layers, key=lambda grid: grid.steps)
-            for group in self._placement.boundary(layers[grid])
-        }
+        forms = sorted(layers, key=lambda form: form.steps)
+        return {group: form for form in forms for group in self._placement.boundary(layers[form])}
