@@ -39,3 +39,16 @@ def test_a_decomposition_that_writes_in_place_is_left_to_pytorch():
 
     x = torch.randn(3, 5)
     torch.testing.assert_close(qp.compile(Lambda(forward), (x,), target="reference")(x), forward(x))
+
+
+def test_operands_that_share_a_fake_tensor_stay_apart():
+    """A graph transform may give a new node the metadata of an old one."""
+
+    def forward(x):
+        return torch.stack([x.sin(), x.cos()])
+
+    x = torch.randn(3)
+    program = capture(traced(forward, [x]), (x,))
+    _, sine, cosine, *_ = program.exported.graph.nodes
+    cosine.meta["val"] = sine.meta["val"]
+    torch.testing.assert_close(lower(program).exported.module()(x), forward(x))

@@ -13,11 +13,11 @@ from operator import getitem
 from typing import Any
 
 import torch
-from torch import SymFloat, SymInt, Tensor, fx
+from torch import Tensor, fx
 from torch.export import ExportedProgram, ExportGraphSignature
-from torch.fx.node import map_aggregate
 
 from quantport.pytorch import compat
+from quantport.pytorch.capture.direct import _CallRecorder
 from quantport.pytorch.nodes import schema_arguments
 from quantport.pytorch.rules import RULES
 from quantport.pytorch.rules.builder import Rules, aten
@@ -25,7 +25,6 @@ from quantport.pytorch.rules.pointwise import is_pointwise
 from quantport.pytorch.speed import is_tested, quick_tracing
 
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_TRACED = fx.Node | Tensor | SymInt | SymFloat  # a symbol has no node, so PyTorch takes over
 
 
 def decompose(program: ExportedProgram, calls: Sequence[fx.Node]) -> ExportedProgram:
@@ -42,7 +41,7 @@ def decompose(program: ExportedProgram, calls: Sequence[fx.Node]) -> ExportedPro
     with quick_tracing():
         if is_tested("torch"):
             with suppress(Exception):  # if the model is at fault, PyTorch's own trace will say so
-                return _Decomposer(table).rewrite(program)
+                return _Decomposer(program, table).rewrite()
         return program.run_decompositions(table)
 
 
@@ -68,43 +67,40 @@ def _is_composite_view(op: Any) -> bool:
     return may_alias and compat.has_kernel(op.name(), "CompositeImplicitAutograd")
 
 
-class _Decomposer(compat.TorchDispatchMode):
-    """Names every call anew, as a trace does, so that layers have the same names either way."""
+class _Decomposer(_CallRecorder):
+    """Names every call anew, as a trace does, so that layers have the same names either way.
 
-    def __init__(self, table: Rules) -> None:
-        super().__init__()
-        self.table, self.graph = table, fx.Graph()
-        self.nodes: dict[Any, Any] = {}  # the new node of each old node and of each fake tensor
+    A fake tensor stands for the node that computes it. The recorder gives up if two nodes share
+    one, or if a decomposition makes a tensor behind the dispatcher's back.
+    """
 
-    def rewrite(self, program: ExportedProgram) -> ExportedProgram:
-        fake_mode = program.graph.find_nodes(op="placeholder")[0].meta["val"].fake_mode
-        with compat.dispatching_as_export(), fake_mode:
-            for self.origin in program.graph.nodes:
-                self.nodes[self.origin] = self._rewritten(self.origin)
-        self.graph.eliminate_dead_code()
-        results: Any = self.graph.output_node().args[0]
+    def __init__(self, program: ExportedProgram, table: Rules) -> None:
+        super().__init__(program.graph_module)
+        self.program, self.table = program, table
+        for node in program.graph.find_nodes(op="placeholder"):
+            copy, fake = self.recorded.node_copy(node), node.meta["val"]
+            copy.name = node.name  # fx would avoid the name of a builtin such as `input`
+            self._fakes[fake], self._fake_mode = fake, fake.fake_mode
+            self._track(copy, fake)
+
+    def rewrite(self) -> ExportedProgram:
+        old, (results, _) = self.program, self.record(list(self._fakes))
         outputs = [
             replace(spec, arg=replace(spec.arg, name=node.name))
-            for spec, node in zip(program.graph_signature.output_specs, results, strict=True)
+            for spec, node in zip(old.graph_signature.output_specs, results, strict=True)
         ]
-        signature = ExportGraphSignature(program.graph_signature.input_specs, outputs)
-        rest = program.state_dict, program.range_constraints, program.module_call_graph
-        root = program.graph_module
-        return ExportedProgram(root, self.graph, signature, *rest, constants=program.constants)
+        signature = ExportGraphSignature(old.graph_signature.input_specs, outputs)
+        rest = signature, old.state_dict, old.range_constraints, old.module_call_graph
+        return ExportedProgram(old.graph_module, self.recorded, *rest, constants=old.constants)
 
-    def _rewritten(self, node: Any) -> Any:
-        if node.op != "call_function":
-            copy = self.graph.node_copy(node, self.nodes.__getitem__)
-            copy.name = node.name  # fx would avoid the name of a builtin such as `input`
-            return copy
-        if node.target is getitem:
-            return self.nodes[node.args[0]][node.args[1]]
-        if node.target not in self.table:
-            return self._record(node.target, (node.args, node.kwargs), node.meta.get("val"))
-        self.nodes.update({x.meta["val"]: self.nodes[x] for x in node.all_input_nodes})
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
-        with self:
-            return self._nodes_of(node.target(*args, **kwargs))
+    def run_node(self, n: fx.Node) -> Any:
+        """Copies a call that stays, without running it. An assertion has no result, and goes."""
+        if n.op != "call_function" or n.target is getitem or n.target in self.table:
+            return super().run_node(n)
+        self._origin, result = n, n.meta.get("val")
+        if n.users or result is not None:
+            self._record(n.target, self.fetch_args_kwargs_from_env(n), result)
+        return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -120,20 +116,9 @@ class _Decomposer(compat.TorchDispatchMode):
             raise NotImplementedError(f"{func} needs PyTorch's own trace")
         result = func(*args, **kwargs)
         if isinstance(result, Tensor | tuple | list):  # and not the answer to a query
-            recorded = self._record(func, (args, kwargs), result)
-            self.nodes.update(zip(*map(compat.pytree.tree_leaves, (result, recorded)), strict=True))
+            self._record(func, (args, kwargs), result)
         return result
 
-    def _record(self, target: Any, arguments: Any, result: Any) -> Any:
-        """Adds a call. Returns its node, or a node for each of its results."""
-        name = getattr(target, "overloadpacket", target).__name__
-        args, kwargs = self._nodes_of(arguments)
-        node = self.graph.create_node("call_function", target, args, kwargs, name)
-        node.meta = {**self.origin.meta, "val": result}
-        if not isinstance(result, tuple | list):
-            return node
-        self.nodes[node] = node  # the calls of `getitem` name it directly
-        return [self._record(getitem, ((node, i), {}), item) for i, item in enumerate(result)]
-
-    def _nodes_of(self, values: Any) -> Any:
-        return map_aggregate(values, lambda x: self.nodes[x] if isinstance(x, _TRACED) else x)
+    def _record(self, target: Any, arguments: Any, result: Any) -> None:
+        args, kwargs = fx.node.map_aggregate(arguments, self._operand)
+        self._add_call(target, args, kwargs, result)
