@@ -91,8 +91,11 @@ def test_pools_with_uneven_padding(random):
     def pooled(reduce):
         return lambda x: reduce(windows(x, window.kernel, window.padding, np.nan), axis=(4, 5))
 
-    assert_lowered(lambda b, x: resampling.max_pool(b, x, window), pooled(np.nanmax), x, 8)
-    assert_lowered(lambda b, x: resampling.average_pool(b, x, window), pooled(np.nanmean), x, 8)
+    def lowered(pool):
+        return lambda b, x: pool(b, x, resampling.sliding(b, x, window))
+
+    assert_lowered(lowered(resampling.max_pool), pooled(np.nanmax), x, 8)
+    assert_lowered(lowered(resampling.average_pool), pooled(np.nanmean), x, 8)
 
 
 @widths

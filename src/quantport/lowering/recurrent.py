@@ -40,19 +40,17 @@ def recurrent(
     formats = fixed_point(b, kind, x, steps, initial, stack, calibrated) or CellFormats()
     network = _Network(b, kind, formats)
     sequences, source = [b.transpose(x.write(formats.input), order)], formats.input
-    states = [network.initial(initial, index) for index in range(len(stack))]
+    cells = [(layer, network.initial(initial, index)) for index, layer in enumerate(stack)]
     if bidirectional:  # a layer needs all steps of the one below
-        groups = [[[index], [index + 1]] for index in range(0, len(stack), 2)]
+        states = []
+        for pair in zip(cells[::2], cells[1::2], strict=True):
+            forward, forward_ends = network.loop(sequences, source, [pair[0]], reverse=False)
+            backward, backward_ends = network.loop(sequences, source, [pair[1]], reverse=True)
+            sequences, source = [forward, backward], formats.hidden
+            states += forward_ends + backward_ends
     else:
-        groups = [[list(range(len(stack)))]]
-    for group in groups:
-        results = []
-        for reverse, indices in enumerate(group):
-            parts = [(stack[index], states[index]) for index in indices]
-            sequence, ends = network.loop(sequences, source, parts, bool(reverse))
-            results.append(sequence)
-            states[indices[0] : indices[-1] + 1] = ends
-        sequences, source = results, formats.hidden
+        sequence, states = network.loop(sequences, source, cells, reverse=False)
+        sequences = [sequence]
 
     def output(qparams: QParams | None = None) -> ir.Tensor:
         parts = [read(b, sequence, formats.hidden).write(qparams) for sequence in sequences]

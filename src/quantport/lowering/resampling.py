@@ -1,7 +1,8 @@
 """Pooling and resizing: each result comes from a few neighbours in its own channel."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,106 +16,80 @@ from quantport.lowering.values import Floats, Quantized, Value, integer_or_float
 Taps = list[tuple[np.ndarray, np.ndarray]]  # for each neighbour: where it is, and its weight
 
 
-def _fitted(b: LayerBuilder, x: Value, window: ir.Window, dims: int) -> ir.Window:
+class PoolWindows(NamedTuple):
+    """Where a pool reads for each result."""
+
+    window: ir.Window
+    dims: int
+    counts: list[np.ndarray]  # for rows and for columns: each window's length in an average
+    picks: dict[int, np.ndarray]  # by NHWC axis: the members of uneven windows, side by side
+
+    def arranged(self, b: LayerBuilder, x: ir.Tensor, fill: float) -> ir.Tensor:
+        """`x` as `window` reads it. `fill` brings uneven windows to one size."""
+        x = b.to_nhwc(x, self.dims)
+        for axis, picks in self.picks.items():
+            x = gathered(b, padded_by_one(b, x, axis, fill), axis, picks.ravel())
+        return x
+
+
+def sliding(
+    b: LayerBuilder, x: Value, window: ir.Window, dims: int = 2, count_padding: bool = False
+) -> PoolWindows:
     """Pads the far edges as much as the last window needs, whichever way the size was rounded."""
-    sizes = image_size(x.shape, dims), image_size(b.shape, dims)
-    axes = zip(*sizes, window.padding, window.stride, window.span, strict=True)
-    rows, columns = (
-        (before, max(0, (outputs - 1) * step + span - size - before))
-        for size, outputs, (before, _), step, span in axes
-    )
-    return replace(window, padding=(rows, columns))
-
-
-def max_pool(b: LayerBuilder, x: Value, window: ir.Window, dims: int = 2) -> Value:
-    pool = ir.Pool("max", _fitted(b, x, window, dims))
-    return x.moved(b, lambda tensor: b.from_nhwc(b.add(pool, b.to_nhwc(tensor, dims))))
-
-
-def average_pool(
-    b: LayerBuilder,
-    x: Value,
-    window: ir.Window,
-    dims: int = 2,
-    count_padding: bool = False,
-    divisor: int | None = None,
-) -> Value:
-    counts = []
+    counts, padding = [], []
     sizes = zip(image_size(x.shape, dims), image_size(b.shape, dims), strict=True)
     for axis, (size, outputs) in enumerate(sizes):
         before, after = window.padding[axis]
         starts = np.arange(outputs) * window.stride[axis] - before
-        # What `_fitted` adds beyond the stated padding never counts.
-        counted = (-before, size + after) if count_padding else (0, size)
+        counted = (-before, size + after) if count_padding else (0, size)  # never past `after`
         counts.append(np.clip(starts + window.kernel[axis], *counted) - np.clip(starts, *counted))
-    divisors = np.array(divisor) if divisor else np.outer(*counts)
-    window = _fitted(b, x, window, dims)
-    return _average(b, x, window, divisors, lambda tensor, _: b.to_nhwc(tensor, dims))
+        padding.append((before, max(0, int(starts[-1]) + window.span[axis] - size)))
+    return PoolWindows(replace(window, padding=(padding[0], padding[1])), dims, counts, {})
 
 
-def adaptive_average_pool(b: LayerBuilder, x: Value, sizes: Sequence[int]) -> Value:
-    bins = _Bins(b, x, len(sizes))
-    return _average(b, x, bins.window, np.outer(*bins.counts), bins.spread)
+def adaptive(b: LayerBuilder, x: Value, dims: int = 2) -> PoolWindows:
+    """Divides each axis into as many windows as the result has elements along it."""
+    kernel, stride, counts, picks = [], [], [], {}
+    sizes = zip(image_size(x.shape, dims), image_size(b.shape, dims), strict=True)
+    for axis, (size, outputs) in enumerate(sizes, start=1):
+        index = np.arange(outputs)
+        starts, ends = index * size // outputs, -(-(index + 1) * size // outputs)
+        length = int((ends - starts).max())
+        step = int(starts[1]) if outputs > 1 else length
+        even = step > 0 and (starts == index * step).all() and (ends == starts + length).all()
+        if not even:
+            members = starts[:, None] + np.arange(length)
+            picks[axis] = np.where(members < ends[:, None], members, size)
+        counts.append(ends - starts)
+        kernel.append(length)
+        stride.append(step if even else length)
+    window = ir.Window((kernel[0], kernel[1]), (stride[0], stride[1]))
+    return PoolWindows(window, dims, counts, picks)
 
 
-def adaptive_max_pool(b: LayerBuilder, x: Value, sizes: Sequence[int]) -> Value:
-    bins = _Bins(b, x, len(sizes))
-
+def max_pool(b: LayerBuilder, x: Value, windows: PoolWindows) -> Value:
     def pool(tensor: ir.Tensor) -> ir.Tensor:
         least = -np.inf if tensor.dtype == ir.FLOAT32 else ir.limits(tensor.dtype)[0]
-        return b.from_nhwc(b.add(ir.Pool("max", bins.window), bins.spread(tensor, least)))
+        image = windows.arranged(b, tensor, least)
+        return b.from_nhwc(b.add(ir.Pool("max", windows.window), image))
 
     return x.moved(b, pool)
 
 
-class _Bins:
-    """The windows of an adaptive pool. Uneven ones are copied side by side, filled to one size."""
-
-    def __init__(self, b: LayerBuilder, x: Value, dims: int) -> None:
-        self.b, self.dims = b, dims
-        self.counts: list[np.ndarray] = []
-        self.picks: list[np.ndarray | None] = []
-        kernel, stride = [], []
-        for size, outputs in zip(image_size(x.shape, dims), image_size(b.shape, dims), strict=True):
-            index = np.arange(outputs)
-            starts, ends = index * size // outputs, -(-(index + 1) * size // outputs)
-            length = int((ends - starts).max())
-            step = int(starts[1]) if outputs > 1 else length
-            even = step > 0 and (starts == index * step).all() and (ends == starts + length).all()
-            members = starts[:, None] + np.arange(length)
-            self.counts.append(ends - starts)
-            self.picks.append(None if even else np.where(members < ends[:, None], members, size))
-            kernel.append(length)
-            stride.append(step if even else length)
-        self.window = ir.Window((kernel[0], kernel[1]), (stride[0], stride[1]))
-
-    def spread(self, tensor: ir.Tensor, fill: float) -> ir.Tensor:
-        b = self.b
-        tensor = b.to_nhwc(tensor, self.dims)
-        for axis, picks in enumerate(self.picks, start=1):
-            if picks is not None:
-                tensor = gathered(b, padded_by_one(b, tensor, axis, fill), axis, picks.ravel())
-        return tensor
-
-
-def _average(
-    b: LayerBuilder,
-    x: Value,
-    window: ir.Window,
-    divisors: np.ndarray,
-    arrange: Callable[[ir.Tensor, float], ir.Tensor],  # to NHWC, given what stands for zero
-) -> Value:
+def average_pool(b: LayerBuilder, x: Value, windows: PoolWindows, divisor: int = 0) -> Value:
+    """Divides each sum by `divisor`, or without one by the window's count."""
+    divisors = np.array(divisor) if divisor else np.outer(*windows.counts)
     share = 1 / (divisors[..., None] if np.ptp(divisors) else np.array(divisors.flat[0]))
 
     def in_float() -> ir.Tensor:
-        sums = b.add(ir.Pool("sum", window), arrange(x.floats(), 0.0))
+        sums = b.add(ir.Pool("sum", windows.window), windows.arranged(b, x.floats(), 0.0))
         shares = ir.Tensor.constant(np.asarray(share, np.float32))
         return b.from_nhwc(b.map(lambda total, factor: total * factor, sums, shares))
 
     def in_integers(codes: Quantized, qparams: QParams) -> ir.Tensor:
-        zero_point = codes.qparams.zero_point
-        pool = ir.Pool("sum", window, zero_point, qparams.rescale(codes.qparams.scale * share))
-        return b.from_nhwc(b.add(pool, arrange(codes.tensor, zero_point)))
+        zero_point, rescale = codes.qparams.zero_point, qparams.rescale(codes.qparams.scale * share)
+        pool = ir.Pool("sum", windows.window, zero_point, rescale)
+        return b.from_nhwc(b.add(pool, windows.arranged(b, codes.tensor, zero_point)))
 
     return integer_or_float(b, x.summable_codes(), in_integers, in_float)
 

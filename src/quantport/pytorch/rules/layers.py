@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from quantport import ir
-from quantport.lowering import normalization, resampling
+from quantport.lowering import normalization
 from quantport.lowering.arithmetic import batch_norm
 from quantport.lowering.cells import CellKind, CellWeights
 from quantport.lowering.convolution import convolution, transposed_convolution
@@ -22,7 +22,7 @@ from quantport.lowering.matmul import gemm, linear, matmul
 from quantport.lowering.normalization import group_norm, layer_norm, normalize, rms_norm
 from quantport.lowering.recurrent import recurrent
 from quantport.lowering.reduction import arg_extreme, cumulative_sum, extreme, mean, product, total
-from quantport.lowering.resampling import adaptive_average_pool, adaptive_max_pool
+from quantport.lowering.resampling import adaptive, average_pool, max_pool, resize, sliding
 from quantport.lowering.softmax import log_softmax, log_sum_exp, softmax
 from quantport.lowering.values import Constant, Value
 from quantport.pytorch.compat import decomposed
@@ -60,13 +60,16 @@ def _convolution(b: NodeBuilder, x: Value, weight: Value, bias: Value | None, *_
     return convolve(b, x, weight, bias, _window(b, kernel, len(kernel)), b.option("groups"))
 
 
-def _max_pool(b: NodeBuilder, x: Value, kernel: Sizes, *_: Any, dims: int = 2) -> Value:
-    return resampling.max_pool(b, x, _window(b, kernel, dims), dims)
-
-
-def _average_pool(b: NodeBuilder, x: Value, kernel: Sizes, *_: Any, dims: int = 2) -> Value:
-    counting = map(b.option, ("count_include_pad", "divisor_override"))
-    return resampling.average_pool(b, x, _window(b, kernel, dims), dims, *counting)
+def _pool(b: NodeBuilder, x: Value, sizes: Sizes, *_: Any) -> Value:
+    """`sizes` are the kernel's, or the result's for an adaptive pool."""
+    dims = 1 if "pool1d" in b.operator else 2
+    if "adaptive" in b.operator:
+        windows = adaptive(b, x, dims)
+    else:
+        windows = sliding(b, x, _window(b, sizes, dims), dims, b.option("count_include_pad"))
+    if "max_pool" in b.operator:
+        return max_pool(b, x, windows)
+    return average_pool(b, x, windows, b.option("divisor_override") or 0)
 
 
 def _channel_norm(b: NodeBuilder, x: Value, weight: Any, bias: Any, *options: Any) -> Value:
@@ -89,7 +92,7 @@ def _resize(b: NodeBuilder, x: Value, *options: Any) -> Value:
         responses = b.call(impulses.expand(size, 1, *x.shape[2:]), *options).movedim(axis, 1)
         return responses.reshape(size, b.shape[axis], -1)[..., 0].double().numpy()
 
-    return resampling.resize(b, x, {axis: matrix(axis) for axis in range(2, len(x.shape))})
+    return resize(b, x, {axis: matrix(axis) for axis in range(2, len(x.shape))})
 
 
 def _in_training(b: NodeBuilder, *_: Any) -> Any:
@@ -156,13 +159,10 @@ RULES: Rules = {
     (aten.matmul.default, aten.mm.default, aten.bmm.default): matmul,
     (aten.mv.default, aten.dot.default): matmul,
     (aten.addmm.default, aten.baddbmm.default): gemm,
-    aten.max_pool1d: partial(_max_pool, dims=1),
-    (aten.max_pool2d, aten.max_pool2d_with_indices.default): _max_pool,
-    aten.avg_pool1d.default: partial(_average_pool, dims=1),
-    aten.avg_pool2d.default: _average_pool,
-    (aten.adaptive_avg_pool1d.default, aten.adaptive_avg_pool2d.default): adaptive_average_pool,
-    aten._adaptive_avg_pool2d.default: adaptive_average_pool,
-    (aten.adaptive_max_pool1d, aten.adaptive_max_pool2d.default): adaptive_max_pool,
+    (aten.max_pool1d, aten.max_pool2d, aten.max_pool2d_with_indices.default): _pool,
+    (aten.avg_pool1d.default, aten.avg_pool2d.default, aten._adaptive_avg_pool2d.default): _pool,
+    (aten.adaptive_avg_pool1d.default, aten.adaptive_avg_pool2d.default): _pool,
+    (aten.adaptive_max_pool1d, aten.adaptive_max_pool2d.default): _pool,
     (aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec): _resize,
     (aten.upsample_bicubic2d.vec, aten._upsample_bicubic2d_aa.vec): _resize,
     aten._upsample_bilinear2d_aa.vec: _resize,

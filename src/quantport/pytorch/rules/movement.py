@@ -39,14 +39,11 @@ def _copy(b: NodeBuilder, _: Value, x: Value, *options: Any) -> Value:
     return b.cast(x, -1).moved(b, lambda tensor: indexing.broadcast(b, tensor, b.shape))
 
 
-def _pad(b: NodeBuilder, x: Value, amounts: Sequence[int], mode: str, value: float | None) -> Value:
-    if mode == "constant":
-        return _pad_constant(b, x, amounts, value or 0.0)
-    return _fixed_pattern(b, x, amounts, mode, value)
-
-
-def _pad_constant(b: NodeBuilder, x: Value, amounts: Sequence[int], value: float) -> Value:
+def _pad(b: NodeBuilder, x: Value, amounts: Sequence[int], *options: Any) -> Value:
+    if b.option("mode") not in ("constant", None):
+        return _fixed_pattern(b, x, amounts, *options)
     pairs = list(zip(amounts[::2], amounts[1::2], strict=True))  # from the last axis back
+    value = 0.0 if options[-1] is None else options[-1]
     return movement.pad(b, x, [(0, 0)] * (len(x.shape) - len(pairs)) + pairs[::-1], value)
 
 
@@ -103,8 +100,7 @@ RULES: Rules = {
     aten.slice_scatter.default: movement.slice_scatter,
     aten.select_scatter.default: _select_scatter,
     aten.copy.default: _copy,
-    aten.pad.default: _pad,
-    aten.constant_pad_nd.default: _pad_constant,
+    (aten.pad.default, aten.constant_pad_nd.default): _pad,
     (aten.reflection_pad1d.default, aten.reflection_pad2d.default): _fixed_pattern,
     (aten.replication_pad1d.default, aten.replication_pad2d.default): _fixed_pattern,
     (aten.upsample_nearest1d.vec, aten._upsample_nearest_exact1d.vec): _fixed_pattern,
