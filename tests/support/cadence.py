@@ -1,13 +1,14 @@
 """Each pattern of Cadence's quantizers, as a small model, and its fused graph."""
 
 import copy
-from functools import cache
+from functools import cache, cached_property
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 import quantport as qp
+from quantport.pytorch.speed import quick_tracing
 from support.quantized import Lambda, snr
 
 ALLOWED_LOSS_DB = 1.5
@@ -113,6 +114,7 @@ PATTERNS = list(_patterns())
 class Pattern:
     """A model that Cadence's `quantize_pt2` has fused."""
 
+    @quick_tracing()
     def __init__(self, name):
         qp.register_ops()
         from executorch.backends.cadence.aot import compiler
@@ -122,24 +124,30 @@ class Pattern:
         kind, model, shape, self.operator = _patterns()[name]
         self.model = nn.Sequential(model).eval()
         self.samples = [(torch.randn(shape) + 0.3,) for _ in range(32)]
-        quantizer = getattr(quantizers, f"Cadence{kind}Quantizer")()
+        self.quantizer = getattr(quantizers, f"Cadence{kind}Quantizer")()
         # The steps of `quantize_pt2`, so as to keep the graph from before fusion.
         self.unfused = compiler.get_fake_quant_model(
-            copy.deepcopy(self.model), self.samples[0], quantizer, self.samples
+            copy.deepcopy(self.model), self.samples[0], self.quantizer, self.samples
         )
+
+    @cached_property
+    @quick_tracing()
+    def fused(self):
+        from executorch.backends.cadence.aot import compiler
+
         program = torch.export.export(self.unfused, self.samples[0], strict=True)
-        self.fused = compiler.apply_pre_edge_transform_passes(program, quantizer)
+        return compiler.apply_pre_edge_transform_passes(program, self.quantizer)
 
     def assert_faithful(self, run):
-        assert_faithful(self.model, self.unfused, run, self.samples)
+        models = self.model, self.unfused, run
+        with torch.no_grad():
+            assert_faithful(*(torch.stack([f(*x) for x in self.samples]) for f in models))
 
 
 pattern = cache(Pattern)
 
 
-def assert_faithful(model, quantized, run, samples):
-    """`run` is as close to the float model as the quantized graph is in PyTorch."""
-    with torch.no_grad():
-        ideal, had, has = (torch.stack([f(*x) for x in samples]) for f in (model, quantized, run))
-    assert snr(ideal, had) > 20
-    assert snr(ideal, has) >= snr(ideal, had) - ALLOWED_LOSS_DB
+def assert_faithful(ideal, quantized, results):
+    """`results` are as close to the float model's as the quantized graph's are in PyTorch."""
+    assert snr(ideal, quantized) > 20
+    assert snr(ideal, results) >= snr(ideal, quantized) - ALLOWED_LOSS_DB

@@ -1,9 +1,12 @@
 """Quantized models for the targets that go through PyTorch's exporters, and a check of them."""
 
+from functools import cache
+
 import torch
 import torch.ao.quantization.fx._decomposed
 from torch import nn
 from torch.utils import _pytree as pytree
+from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import quantport as qp
@@ -38,12 +41,15 @@ def with_quantizer(model, x, quantizer):
     return convert_pt2e(prepared)
 
 
-def xnnpack(**options):
+def xnnpack(*norm_patterns, **options):
+    """XNNPACK's quantizer. It exports each of its patterns with a norm, so it keeps only these."""
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as upstream
 
-    return upstream.XNNPACKQuantizer().set_global(
-        upstream.get_symmetric_quantization_config(**options)
-    )
+    quantizer = upstream.XNNPACKQuantizer()
+    quantizer.SUPPORTED_PATTERNS = [
+        x for x in quantizer.SUPPORTED_PATTERNS if "_bn" not in x.name or x.name in norm_patterns
+    ]
+    return quantizer.set_global(upstream.get_symmetric_quantization_config(**options))
 
 
 def small_cnn():
@@ -61,12 +67,48 @@ class AddLinearClamp(nn.Module):
         return self.linear(x + self.param).clamp(0, 1)
 
 
+def mlp():
+    return nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 32)).eval()
+
+
+def with_int4_groups(model, size):
+    config = Int8DynamicActivationIntxWeightConfig(torch.int4, weight_granularity=PerGroup(size))
+    quantize_(model, config)
+    return model
+
+
+@cache
+def int4_pte():
+    """A model from torchao's `quantize_`, an input, and its ExecuTorch artifact."""
+    torch.manual_seed(0)
+    model, x = with_int4_groups(mlp(), 32), torch.randn(1, 256)
+    return model, x, agrees(model, "executorch", x)
+
+
+class SideBySide(nn.Module):
+    """Several models as one, with an input for each. Exporters have a large cost for each model."""
+
+    def __init__(self, *models):
+        super().__init__()
+        self.models = nn.ModuleList(models)
+        self.training = False  # `eval` is an error in a module from PT2E
+
+    def forward(self, *inputs):
+        return [model(x) for model, x in zip(self.models, inputs, strict=True)]
+
+
 @torch.no_grad()
 def agrees(module, target, *inputs, decibels=45, **options):
-    """Compiles `module`, and requires its results to be PyTorch's but for rare rounding ties."""
+    """Compiles `module`, and requires its results to be PyTorch's but for rare rounding ties.
+
+    For a `SideBySide`, `decibels` may be a list with a limit for each model.
+    """
     artifact = qp.compile(module, inputs, target=target, **options)
-    results = (pytree.tree_leaves(model(*inputs)) for model in (module, artifact))
-    for expected, actual in zip(*results, strict=True):
-        assert actual.dtype == expected.dtype
-        assert torch.equal(expected, actual) or snr(expected, actual) >= decibels
+    wanted, got = module(*inputs), artifact(*inputs)
+    if not isinstance(decibels, list):
+        wanted, got, decibels = [wanted], [got], [decibels]
+    for *results, least in zip(wanted, got, decibels, strict=True):
+        for expected, actual in zip(*map(pytree.tree_leaves, results), strict=True):
+            assert actual.dtype == expected.dtype
+            assert torch.equal(expected, actual) or snr(expected, actual) >= least
     return artifact

@@ -1,17 +1,17 @@
 """What holds for ONNX and ExecuTorch alike."""
 
 import copy
+from functools import cache
 
 import pytest
 import torch
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional
-from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
 
 import quantport as qp
 from support import exported
-from support.exported import agrees, by_channel, codes, decomposed, rounded, scales
+from support.exported import SideBySide, agrees, by_channel, codes, decomposed, rounded, scales
 from support.quantized import Lambda, snr
 
 pytestmark = pytest.mark.parametrize("target", ["onnx", "executorch"])
@@ -25,26 +25,18 @@ def test_static_schemes_with_channels_last(target, scheme):
     agrees(qp.quantize(model, [x], scheme), target, x, integer_only=True)
 
 
-@pytest.mark.quick("executorch")
-def test_xnnpack_quantizer(target):
-    x = torch.randn(3, 4)
-    agrees(exported.with_quantizer(exported.AddLinearClamp(), x, exported.xnnpack()), target, x)
-
-
-def test_torchao_int4_groups(target):
-    model = exported.AddLinearClamp().eval()
-    config = Int8DynamicActivationIntxWeightConfig(torch.int4, weight_granularity=PerGroup(4))
-    quantize_(model, config)
-    agrees(model, target, torch.randn(3, 4))
+@cache
+def at_8da4w():
+    # Without the tanh, rounding the table's multiples of one step again would be full of ties.
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(300, 64), nn.Tanh(), nn.Linear(64, 300)).eval()
+    tokens = torch.randint(300, (2, 5))
+    program = torch.export.export(model, (tokens,), dynamic_shapes=[{1: Dim.DYNAMIC}])
+    return qp.quantize(program, [tokens], "8da4w"), tokens
 
 
 def test_tokens_of_any_length_at_8da4w(target):
-    # Without the tanh, rounding the table's multiples of one step again would be full of ties.
-    model = nn.Sequential(nn.Embedding(300, 64), nn.Tanh(), nn.Linear(64, 300)).eval()
-    tokens = torch.randint(300, (2, 5))
-    quantized = qp.quantize(
-        torch.export.export(model, (tokens,), dynamic_shapes=[{1: Dim.DYNAMIC}]), [tokens], "8da4w"
-    )
+    quantized, tokens = at_8da4w()
     artifact = agrees(quantized, target, tokens, dynamic_shapes=[{1: Dim("length", max=9)}])
     assert artifact.inputs == [qp.TensorSpec("input", (2, "length"), torch.int64)]
     assert artifact.outputs[0].shape == (2, "length", 300)
@@ -87,8 +79,8 @@ def test_state_persists_until_reset(target):
         artifact.reset()
 
 
-def test_limits_and_types_of_codes(target):
-    def grids(m, x):
+def limits_and_types_of_codes():
+    def roundings(m, x):
         narrow = decomposed.quantize_per_channel(x, m.steps, m.zeros, 1, -20, 30, torch.int8)
         return (
             rounded(x, 0.1, 1, -8, 7),
@@ -100,11 +92,13 @@ def test_limits_and_types_of_codes(target):
             by_channel(narrow, m.steps, m.zeros, 1),
         )
 
-    model = Lambda(grids, steps=scales(8) * 10, zeros=codes(8, low=-9, high=9, dtype=torch.int32))
-    agrees(model, target, torch.randn(50, 8), decibels=80)
+    model = Lambda(
+        roundings, steps=scales(8) * 10, zeros=codes(8, low=-9, high=9, dtype=torch.int32)
+    )
+    return model, torch.randn(50, 8), 80
 
 
-def test_weights_that_no_integer_kernel_takes(target):
+def weights_that_no_integer_kernel_takes():
     def layers(m, x):
         x = rounded(x)
         rows, steps = x.flatten(1)[:, :16], m.steps[:8]
@@ -135,10 +129,10 @@ def test_weights_that_no_integer_kernel_takes(target):
         group_steps=scales(6, 4) * 20,
         group_zeros=codes(6, 4, low=0, high=15, dtype=torch.int64),
     )
-    agrees(model, target, torch.randn(4, 3, 8, 8), decibels=55)
+    return model, torch.randn(4, 3, 8, 8), 55
 
 
-def test_pools(target):
+def awkward_pools():
     def pools(_, x):
         x = rounded(x)
         results = (
@@ -151,7 +145,23 @@ def test_pools(target):
         )
         return [rounded(y, 0.03137) for y in results]
 
-    agrees(Lambda(pools), target, torch.randn(1, 3, 8, 10))
+    return Lambda(pools), torch.randn(1, 3, 8, 10), 45
+
+
+def by_xnnpack():
+    x = torch.randn(3, 4)
+    return exported.with_quantizer(exported.AddLinearClamp(), x, exported.xnnpack()), x, 45
+
+
+def test_codes_weights_pools_and_xnnpacks_quantizer(target):
+    cases = (
+        limits_and_types_of_codes,
+        weights_that_no_integer_kernel_takes,
+        awkward_pools,
+        by_xnnpack,
+    )
+    models, inputs, decibels = zip(*(case() for case in cases), strict=True)
+    agrees(SideBySide(*models), target, *inputs, decibels=list(decibels))
 
 
 def test_same_bytes_twice_and_no_chatter_or_float_weights(target, tmp_path, capfd):

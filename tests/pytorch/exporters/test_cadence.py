@@ -1,4 +1,5 @@
 import copy
+from collections import Counter
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from torch.nn import functional as F
 
 import quantport as qp
 from support.cadence import assert_faithful, pattern
+from support.exported import SideBySide
 from support.quantized import Lambda
 
 
@@ -15,24 +17,31 @@ def operators(artifact, folder):
 
     artifact.save(folder)
     program = deserialize_pte_binary((folder / "model.pte").read_bytes()).program
-    return {operator.name for operator in program.execution_plan[0].operators}
+    plan = program.execution_plan[0]
+    calls = (step.instr_args for step in plan.chains[0].instructions)
+    return Counter(plan.operators[call.op_index].name for call in calls)
 
 
-@pytest.mark.parametrize(
-    "name, expected",
-    [
-        ("keyword", "conv1d_nlc fully_connected"),
-        ("image", "conv2d_nhwc max_pool2d_nhwc"),
-        ("add_cat", "add linear"),
-        ("matmul", "matmul"),
-        ("layer_norm", "layer_norm"),
-    ],
-)
-def test_it_fuses_a_graph_with_one_scale_for_each_weight(name, expected, tmp_path):
-    case = pattern(name)
-    artifact = qp.compile(case.unfused, case.samples[0], target="cadence", integer_only=True)
-    case.assert_faithful(artifact)
-    assert {f"cadence::quantized_{x}" for x in expected.split()} <= operators(artifact, tmp_path)
+@torch.no_grad()
+def compiled_faithfully(models, source, samples, **options):
+    """Compiles a `SideBySide`, and checks each output. Returns those too, for all samples."""
+    artifact = qp.compile(source, samples[0], target="cadence", **options)
+    ideal, had, has = (
+        [torch.stack(output) for output in zip(*(run(*x) for x in samples), strict=True)]
+        for run in (models, source, artifact)
+    )
+    for outputs in zip(ideal, had, has, strict=True):
+        assert_faithful(*outputs)
+    return artifact, has
+
+
+def test_it_fuses_graphs_with_one_scale_for_each_weight(tmp_path):
+    cases = [pattern(name) for name in ("keyword", "image", "add_cat", "matmul", "layer_norm")]
+    models, source = SideBySide(*(x.model for x in cases)), SideBySide(*(x.unfused for x in cases))
+    samples = [sum(calls, ()) for calls in zip(*(x.samples for x in cases), strict=True)]
+    artifact, _ = compiled_faithfully(models, source, samples, integer_only=True)
+    fused = "conv1d_nlc fully_connected conv2d_nhwc max_pool2d_nhwc add linear matmul layer_norm"
+    assert {f"cadence::quantized_{x}" for x in fused.split()} <= set(operators(artifact, tmp_path))
 
 
 def quantized(model, shape, scheme="a8w8"):
@@ -40,24 +49,23 @@ def quantized(model, shape, scheme="a8w8"):
     return qp.quantize(model.eval(), samples, scheme=scheme), samples
 
 
-@pytest.mark.parametrize("scheme", ["a8w8", "a16w8"])
-def test_a_scale_for_each_channel_is_kept_and_reported(scheme, tmp_path):
+def test_a_scale_for_each_channel_an_overhanging_average_and_an_embedding(tmp_path):
     model = nn.Sequential(
         nn.Conv1d(3, 8, 4, padding="same"), nn.ReLU6(), nn.Flatten(), nn.Linear(8 * 9, 5), nn.ReLU()
     )
     model[0].weight.data *= torch.logspace(-3, 0.5, 8).reshape(8, 1, 1)
-    source, samples = quantized(model, (1, 3, 9), scheme)
-    artifact = qp.compile(source, samples[0], target="cadence")
-    assert_faithful(model, source, artifact, samples)
-    assert min(artifact(*x).min() for x in samples) == 0  # the last ReLU lives in a quantize
-    assert "cadence::quantized_conv2d_nhwc" in operators(artifact, tmp_path)
-    assert {"0", "3"} <= set(artifact._build.float_layers)
-
-
-def test_an_overhanging_average_counts_as_in_pytorch():
-    model = nn.Sequential(nn.AvgPool2d(3, 2, (1, 0), ceil_mode=True))
-    source, samples = quantized(model, (1, 2, 6, 6))
-    assert_faithful(model, source, qp.compile(source, samples[0], target="cadence"), samples)
+    pool = nn.Sequential(nn.AvgPool2d(3, 2, (1, 0), ceil_mode=True))
+    models = SideBySide(model, copy.deepcopy(model), pool, nn.Embedding(10, 4)).eval()
+    shapes = (1, 3, 9), (1, 3, 9), (1, 2, 6, 6)
+    samples = [(*map(torch.randn, shapes), torch.randint(10, (1, 3))) for _ in range(32)]
+    source = qp.quantize(models, samples, overrides={"models.1": "a16w8"})
+    artifact, results = compiled_faithfully(models, source, samples)
+    assert results[0].min() == results[1].min() == 0  # the last ReLU lives in a quantize
+    counts = operators(artifact, tmp_path)
+    assert counts["cadence::quantized_conv2d_nhwc"] == 2
+    assert counts["cadence::quantized_embedding_byte"] == 1
+    scaled = {f"models.{case}.{layer}" for case in (0, 1) for layer in (0, 3)}
+    assert scaled <= set(artifact.report().float_layers)
 
 
 def test_state_carries_over_until_reset():

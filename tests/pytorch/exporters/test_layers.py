@@ -1,10 +1,10 @@
 import pytest
 import torch
-from quantport.pytorch.exporters.common.build import float_layers, layer_costs
 from torch import nn
 from torch.nn import functional
 
 from quantport.pytorch.capture import capture
+from quantport.pytorch.exporters.common.build import float_layers, layer_costs
 from support.exported import by_channel, codes, rounded, scales
 from support.quantized import Lambda
 

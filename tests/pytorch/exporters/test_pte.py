@@ -1,29 +1,11 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 from torch import nn
 from torch.export import Dim
-from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
 
 import quantport as qp
-from support.exported import agrees, rounded
+from support.exported import agrees, int4_pte, mlp, rounded
 from support.quantized import Lambda, snr
-
-STOCK_RUNTIME = """
-import sys, torch
-from executorch.runtime import Runtime
-import executorch.kernels.quantized
-
-method = Runtime.get().load_program(sys.argv[1]).load_method("forward")
-torch.save(method.execute([torch.load(sys.argv[2])])[0], sys.argv[2])
-assert "quantport" not in sys.modules
-"""
-
-
-def mlp():
-    return nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 32)).eval()
 
 
 def test_int8_weights_stay_out_of_the_arena():
@@ -33,18 +15,11 @@ def test_int8_weights_stay_out_of_the_arena():
     assert 256 * 4 <= report.ram <= 4096
 
 
-def test_int4_is_packed_and_runs_without_quantport(tmp_path):
-    model, x = mlp(), torch.randn(1, 256)
-    config = Int8DynamicActivationIntxWeightConfig(torch.int4, weight_granularity=PerGroup(32))
-    quantize_(model, config)
-    artifact = qp.compile(model, (x,), target="executorch")
+def test_int4_is_packed(tmp_path):
+    *_, artifact = int4_pte()
     artifact.save(tmp_path)
     assert (tmp_path / "model.pte").stat().st_size == artifact.report().flash <= 60_000
     assert artifact.report().ram <= 64_000
-    torch.save(x, tmp_path / "x.pt")
-    command = [sys.executable, "-I", "-c", STOCK_RUNTIME, "model.pte", "x.pt"]
-    subprocess.run(command, cwd=tmp_path, check=True)
-    assert snr(model(x), torch.load(tmp_path / "x.pt")) > 60
 
 
 def test_a_large_convolution_is_dequantized_in_slices():

@@ -11,6 +11,7 @@ from quantport.pytorch.compat import decomposed, pytree
 from quantport.pytorch.nodes import in_schema_order, schema_arguments
 from quantport.pytorch.ops import onnx
 from quantport.pytorch.quiet import quiet_libraries
+from quantport.pytorch.speed import quick_tracing
 
 _EXAMPLE_SIZE = 64  # of a dynamic axis: wider than a likely window
 
@@ -78,7 +79,7 @@ def _export(call: _RewriteModule, values: Sequence[Any], opset: int) -> ir.Graph
         examples.append(torch.empty(shape, dtype=_dtype(value.dtype)))
         axes.append(dict.fromkeys(dynamic, torch.export.Dim.AUTO))
     table = onnx.TRANSLATIONS | {decomposed.dequantize_per_token.default: _dequantize_rows}
-    with quiet_libraries():
+    with quiet_libraries(), quick_tracing():
         program = torch.export.export(call, (examples,), dynamic_shapes=(axes,))
         return onnx.to_onnx(program, table, opset).graph
 
