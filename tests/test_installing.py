@@ -12,7 +12,7 @@ import pytest
 import torch
 from hatchling.builders.wheel import WheelBuilder
 
-from quantport.targets.extras import EXTRAS
+from quantport.targets import EXTRAS
 
 ROOT = Path(__file__).parents[1]
 COMPILE = [

@@ -16,8 +16,7 @@ from quantport.formats.samples import SampleReader, Slot
 from quantport.report.budget import check_fit
 from quantport.report.summary import Report, summarize
 from quantport.report.verification import Verification
-from quantport.targets import Target, find_target
-from quantport.targets.extras import require_extra
+from quantport.targets import Target, find_target, require_extra
 from quantport.targets.integer import IntegerBuild
 from quantport.targets.interface import Build, Request
 from quantport.targets.libraries import as_library
@@ -108,11 +107,8 @@ class Artifact:
         if library is not None:
             files = as_library(library, files, self.name, self.target)
         summary = self._known_report()
-        reports = {
-            "report.json": summary.to_json().encode(),
-            "report.html": summary.to_html().encode(),
-        }
-        return _write_all(Path(directory), files | reports)
+        reports = {"report.json": summary.to_json(), "report.html": summary.to_html()}
+        return _write_all(Path(directory), files | {x: reports[x].encode() for x in reports})
 
     def check_fit(self, *, max_ram: int | None = None, max_flash: int | None = None) -> list[str]:
         """Refuses a build that needs more bytes than these, and names what takes the room.
@@ -196,9 +192,7 @@ def _write_all(directory: Path, files: Mapping[str, bytes]) -> list[Path]:
     try:
         if taken := next((path for path in paths if path.is_dir()), None):
             raise IsADirectoryError(0, f"{taken} is a folder")
-        existing = next(
-            path for path in (directory, *directory.absolute().parents) if path.exists()
-        )
+        existing = next(filter(Path.exists, (directory, *directory.absolute().parents)))
         with tempfile.TemporaryDirectory(prefix=".quantport-", dir=existing) as staging:
             drafts = [Path(staging, str(index)) for index in range(len(files))]
             for draft, contents in zip(drafts, files.values(), strict=True):

@@ -14,8 +14,7 @@ import quantport as qp
 from quantport.cli import main
 from quantport.cli.building import c_name, size
 from quantport.engines import qemu
-from quantport.targets import TARGETS
-from quantport.targets.extras import EXTRAS
+from quantport.targets import EXTRAS, TARGETS
 from quantport.targets.reference import ReferenceBuild
 
 

@@ -3,7 +3,8 @@ import pytest
 import torch
 
 from quantport import QuantportError
-from quantport.pytorch.samples import Slot, batches, items
+from quantport.formats.samples import Slot
+from quantport.pytorch.samples import batches, items
 
 DATA = torch.arange(30.0).view(5, 2, 3)
 ARRAY = DATA.numpy()

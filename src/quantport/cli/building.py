@@ -5,6 +5,7 @@ import unicodedata
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,9 @@ _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 
 def add_compile_arguments(parser: ArgumentParser) -> None:
     _add_build_arguments(parser)
-    parser.add_argument(
-        "-o", "--output", type=Path, required=True, metavar="DIR", help="the folder to write to"
-    )
-    parser.add_argument("--library", choices=LAYOUTS, help="lay the C files out for a build system")
+    add = parser.add_argument
+    add("-o", "--output", type=Path, required=True, metavar="DIR", help="the folder to write to")
+    add("--library", choices=LAYOUTS, help="lay the C files out for a build system")
 
 
 def compile_model(arguments: Namespace) -> None:
@@ -46,19 +46,12 @@ def compile_model(arguments: Namespace) -> None:
 
 def add_verify_arguments(parser: ArgumentParser) -> None:
     _add_build_arguments(parser)
-    add = parser.add_argument
-    add(
-        "-s",
-        "--samples",
-        type=Path,
-        metavar="DATA",
-        help="inputs to compare on, with labels or without (default: the calibration data)",
-    )
-    add("--labels", type=Path, metavar="DATA", help="each sample's class, to measure accuracy")
-    add(
-        "--float-model", type=Path, metavar="FLOAT.pt2", help="what a quantized model was made from"
-    )
-    add("-o", "--output", type=Path, metavar="DIR", help="also save the build and its reports")
+    add = partial(parser.add_argument, type=Path)
+    samples = "inputs to compare on, with labels or without (default: the calibration data)"
+    add("-s", "--samples", metavar="DATA", help=samples)
+    add("--labels", metavar="DATA", help="each sample's class, to measure accuracy")
+    add("--float-model", metavar="FLOAT.pt2", help="what a quantized model was made from")
+    add("-o", "--output", metavar="DIR", help="also save the build and its reports")
 
 
 def verify_model(arguments: Namespace) -> int:
@@ -67,10 +60,9 @@ def verify_model(arguments: Namespace) -> int:
     if samples is None:
         raise QuantportError("there is nothing to compare on; give inputs with --samples DATA")
     artifact = _build(arguments, samples)
+    float_model, labels = arguments.float_model, arguments.labels
     with working(f"Verifying on {samples}"):
-        result = artifact.verify(
-            samples, float_model=arguments.float_model, labels=arguments.labels
-        )
+        result = artifact.verify(samples, float_model=float_model, labels=labels)
     print(result)
     if arguments.output:
         with working(f"Saving to {arguments.output}"):
@@ -92,23 +84,13 @@ def _add_build_arguments(parser: ArgumentParser) -> None:
         which = " to ".join(dict.fromkeys([users[0], users[-1]]))
         add(f"--{option.replace('_', '-')}", metavar="VALUE", help=f"for {which}")
     add = parser.add_argument_group("quantizing a float model").add_argument
-    add(
-        "-c",
-        "--calibration",
-        type=Path,
-        metavar="DATA",
-        help="typical inputs: a .npy, .npz or .pt file, or a folder of .npy files",
-    )
+    data = "typical inputs: a .npy, .npz or .pt file, or a folder of .npy files"
+    add("-c", "--calibration", type=Path, metavar="DATA", help=data)
     add("--scheme", help="a8w8 (default), a16w8, a8w4 or 8da4w")
     add("--group-size", type=int, metavar="N", help="weights to a scale at 8da4w (default: 32)")
     add("--ranges", metavar="METHOD", help="min-max (default), percentile or least-error")
-    add(
-        "--override",
-        type=_override,
-        action="append",
-        metavar="MODULE=SCHEME",
-        help="another scheme for one module; may be repeated",
-    )
+    override = "another scheme for one module; may be repeated"
+    add("--override", type=_override, action="append", metavar="MODULE=SCHEME", help=override)
 
 
 def _build(arguments: Namespace, samples: Path | None = None) -> "qp.Artifact":

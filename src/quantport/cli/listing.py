@@ -7,9 +7,8 @@ from platform import python_version
 
 from quantport.engines import tools_for
 from quantport.errors import QuantportError
-from quantport.targets import TARGETS
+from quantport.targets import TARGETS, install_command, is_installed
 from quantport.targets.cores import CORES
-from quantport.targets.extras import install_command, is_installed
 
 _WIDTH = max(map(len, TARGETS))
 _TARGETS = ("c, cortex-*", "tosa, ethos-*", "onnx", "executorch", "cadence")

@@ -7,6 +7,7 @@ from operator import add
 from typing import TypeVar
 
 Option = TypeVar("Option")
+CostOf = Callable[[Option], "Cost"]
 
 
 @dataclass(frozen=True)
@@ -34,16 +35,12 @@ class Prices:
         flash = cost.flash * self.flash_cycles + cost.busy_flash * self.flash_share
         return (cost.cycles + flash) * (1 + cost.ram * self.ram_share)
 
-    def cheapest(self, options: Iterable[Option], cost: Callable[[Option], Cost]) -> Option:
+    def cheapest(self, options: Iterable[Option], cost: CostOf) -> Option:
         """The first wins a tie."""
         return min(dict.fromkeys(options), key=lambda option: self.of(cost(option)))
 
     def cheapest_built(
-        self,
-        options: Iterable[Option],
-        estimate: Callable[[Option], Cost],
-        cost: Callable[[Option], Cost],
-        margin: float,
+        self, options: Iterable[Option], estimate: CostOf, cost: CostOf, margin: float
     ) -> Option:
         """As `cheapest`, where `cost` has to build a routine, which takes milliseconds.
 

@@ -62,10 +62,8 @@ def crop(node: ir.Node, rows: Rows) -> ir.Node:
     """The node as a kernel sees it for some rows. Its tensors give the sizes, not its padding."""
     if rows is None or (axis := row_axis(node)) is None:
         return node
-    op, parts = node.op, input_rows(node, rows)
-    inputs = tuple(
-        _cut(x, *part) if part else x for x, part in zip(node.inputs, parts, strict=True)
-    )
+    op, parts = node.op, zip(node.inputs, input_rows(node, rows), strict=True)
+    inputs = tuple(_cut(x, *part) if part else x for x, part in parts)
     if isinstance(op, ir.Conv | ir.Pool) and axis:
         first, end = _span(op.window, axis, rows)
         before = end - first if first >= node.inputs[0].shape[axis] else max(-first, 0)

@@ -18,11 +18,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from quantport.errors import QuantportError
 
 # The first supported release, and the first that is too new. pyproject.toml declares the same.
-SUPPORTED = {
-    "torch": ("2.13", "2.15"),
-    "torchao": ("0.18", "0.19"),
-    "executorch": ("1.5.1", "1.6"),
-}
+SUPPORTED = {"torch": ("2.13", "2.15"), "torchao": ("0.18", "0.19"), "executorch": ("1.5.1", "1.6")}
 
 
 @cache

@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram, ExportGraphSignature
 
 from quantport.pytorch import compat
-from quantport.pytorch.capture.direct import _CallRecorder
+from quantport.pytorch.capture.direct import CallRecorder
 from quantport.pytorch.nodes import schema_arguments
 from quantport.pytorch.rules import RULES
 from quantport.pytorch.rules.builder import Rules, aten
@@ -67,7 +67,7 @@ def _is_composite_view(op: Any) -> bool:
     return may_alias and compat.has_kernel(op.name(), "CompositeImplicitAutograd")
 
 
-class _Decomposer(_CallRecorder):
+class _Decomposer(CallRecorder):
     """Names every call anew, as a trace does, so that layers have the same names either way.
 
     A fake tensor stands for the node that computes it. The recorder gives up if two nodes share

@@ -1,14 +1,17 @@
 """Cuts a quantize/dequantize graph into layers: what runs between one rounding and the next."""
 
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 
+from quantport import ir
 from quantport.pytorch import operators
 from quantport.pytorch.nodes import (
     argument,
@@ -59,34 +62,18 @@ class QdqLayer:
     is_output: bool
     calls: list[fx.Node]
     weight_bits: int | None  # None if it has no quantized weights
-    readers: list["QdqLayer"] = field(default_factory=list)
 
-    @property
-    def is_dynamic(self) -> bool:
-        return self.quantize is not None and operator_name(self.quantize).endswith("per_token")
-
-    @property
-    def is_static(self) -> bool:
-        """Whether a target holds its result as codes with a known scale, rather than as floats."""
-        return self.quantize is not None and not self.is_dynamic
-
-    @property
-    def held(self) -> fx.Node:
-        """The node whose value a target holds: the codes, or else the floats."""
-        return self.quantize if self.quantize and self.is_static else self.result
-
-    @property
-    def only_moves(self) -> bool:
-        return not self.weight_bits and all(operator_name(call) in _MOVES for call in self.calls)
-
-    @property
-    def bits(self) -> int | None:
-        return _bits(self.quantize) if self.quantize else None
-
-    @property
-    def step(self) -> float | None:
-        node: Any = self.quantize or self.result
-        return float(node.args[1]) if operator_name(node).endswith("quantize_per_tensor") else None
+    def __post_init__(self) -> None:
+        last: Any = self.quantize or self.result
+        rounding = operator_name(last)
+        self.readers: list[QdqLayer] = []
+        self.is_dynamic = self.quantize is not None and rounding.endswith("per_token")
+        # A target holds a static result as codes with a known scale, and any other as floats.
+        self.is_static = self.quantize is not None and not self.is_dynamic
+        self.held: fx.Node = last if self.is_static else self.result
+        self.bits = _bits(last) if self.quantize else None
+        self.step = float(last.args[1]) if rounding.endswith("quantize_per_tensor") else None
+        self.only_moves = not self.weight_bits and set(map(operator_name, self.calls)) <= _MOVES
 
     @property
     def module(self) -> str:
@@ -139,6 +126,48 @@ def layers_of(program: ExportedProgram) -> list[QdqLayer]:
         owners |= dict.fromkeys([*nodes, *filter(None, [quantize])], layer)
         layers.append(layer)
     return layers
+
+
+def layer_table(program: ExportedProgram) -> list[ir.Layer]:
+    """One row for each call of a PyTorch module, and for each operator in the user's own code."""
+    layers = layers_of(program)
+    heads = {x.head for x in layers if x.calls and (not x.only_moves or module_of(x.head)[1])}
+    major = set(map(layer_name, heads))
+    stored = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
+    positions: dict[tuple[str, str], int] = {}
+    calls: dict[int, list[fx.Node]] = defaultdict(list)
+    reads: dict[int, set[int]] = defaultdict(set)
+    sources: dict[fx.Node, set[int]] = defaultdict(set)
+    for node, varying in varying_nodes(program, operands).items():
+        sources[node] = {index for operand in varying for index in sources[operand]}
+        if node.op != "output" and node.target not in CANONICAL:
+            # The stack's keys tell the calls of one module apart.
+            call = next(reversed(node.meta.get("nn_module_stack") or [""]))
+            name = stored.get(node.name) or layer_name(node)
+            index = positions.setdefault((name, call), len(positions))
+            calls[index].append(node)
+            reads[index] |= {earlier for earlier in sources[node] if earlier < index}
+            sources[node] = {index}
+
+    table = []
+    for (name, _), index in positions.items():
+        first, is_minor = calls[index][0], False
+        if first.op == "placeholder":
+            operation = "state" if stored[first.name] else "input"
+        else:
+            working = dict.fromkeys(operator_name(call) for call in calls[index] if call in heads)
+            operation = ", ".join(x for x in working if x != "getitem") or operator_name(first)
+            is_minor = name not in major
+        shape = next(filter(None, map(_shape, reversed(calls[index]))), None)
+        table.append(ir.Layer(name, operation, shape, tuple(sorted(reads[index])), is_minor))
+    for index, node in enumerate(output_nodes(program)):
+        table.append(ir.Layer(f"output_{index}", "output", _shape(node), tuple(sources[node])))
+    return table
+
+
+def _shape(node: fx.Node) -> tuple[int, ...] | None:
+    value = node.meta.get("val")
+    return tuple(map(optimization_hint, value.shape)) if isinstance(value, Tensor) else None
 
 
 def operands(node: fx.Node) -> list[fx.Node]:

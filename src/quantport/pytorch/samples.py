@@ -9,18 +9,8 @@ import torch
 from torch import Tensor
 
 from quantport.errors import QuantportError
-from quantport.formats.samples import (
-    NUMPY_FORMATS,
-    DataFormat,
-    Inputs,
-    Item,
-    SampleReader,
-    Samples,
-    Slot,
-)
+from quantport.formats.samples import NUMPY_FORMATS, DataFormat, SampleReader
 from quantport.pytorch.compat import pytree
-
-__all__ = ["TENSORS", "Inputs", "Item", "Samples", "Slot", "as_tensor", "batches", "items"]
 
 _load = partial(torch.load, map_location="cpu", weights_only=True)
 

@@ -12,14 +12,14 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from quantport import ir
 from quantport.errors import QuantportError
+from quantport.formats.samples import Slot
 from quantport.pytorch.capture import Program, capture, is_quantized, load
 from quantport.pytorch.compat import pytree
 from quantport.pytorch.conversion import decoded, encoded
 from quantport.pytorch.judge.checks import TorchJudge
+from quantport.pytorch.layers import layer_table
 from quantport.pytorch.origins import Snapshot, origin_of
-from quantport.pytorch.outline import layer_table
 from quantport.pytorch.quantization.exported import slots_of
-from quantport.pytorch.samples import Slot
 from quantport.pytorch.walk import Lowered, lower
 from quantport.targets import Target
 from quantport.targets.integer import IntegerBuild

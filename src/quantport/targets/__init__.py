@@ -1,8 +1,9 @@
-"""The targets, by name. A target's module is imported only when it is asked for."""
+"""The targets, and the extras that they need. A target's module is imported only when it is asked for."""
 
 from dataclasses import dataclass
 from difflib import get_close_matches
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from quantport.errors import QuantportError
@@ -72,3 +73,24 @@ def find_target(name: str) -> Target:
             "suits any other processor."
         )
     return TARGETS[name]
+
+
+# The modules that compiling needs from each extra of pyproject.toml.
+EXTRAS = {
+    "onnx": ("onnx", "onnxruntime", "onnxscript"),
+    "executorch": ("executorch",),
+    "arm": ("ethosu", "tosa_reference_model", "tosa_serializer"),
+}
+
+
+def is_installed(extra: str) -> bool:
+    return all(map(find_spec, EXTRAS[extra]))
+
+
+def install_command(extra: str) -> str:
+    return f'pip install "quantport[{extra}]"'
+
+
+def require_extra(extra: str, user: str) -> None:
+    if not is_installed(extra):
+        raise QuantportError(f"{user} needs the {extra!r} extra: {install_command(extra)}")

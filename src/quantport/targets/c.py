@@ -2,16 +2,20 @@
 
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
+from quantport import ir
 from quantport.codegen.generator import INSTRUCTION_SETS, generate
+from quantport.codegen.memory import storage
+from quantport.codegen.plan import Plan
 from quantport.codegen.self_test import self_test
 from quantport.engines import CoreEngine, Engine, HostEngine, start_core
-from quantport.targets.arena import buffers_of
 from quantport.targets.cores import CORES
 from quantport.targets.integer import IntegerBuild
-from quantport.targets.interface import Costs, LayerCost
+from quantport.targets.interface import Buffer, Costs, LayerCost
 
 
 class CBuild(IntegerBuild):
@@ -40,10 +44,7 @@ class CBuild(IntegerBuild):
     def files(self) -> dict[str, bytes]:
         # Only the saved file has the self-test, since making it runs the interpreter.
         source = self.module.source + self_test(self.graph, self.program, self.name)
-        return {
-            f"{self.name}.h": self.module.header.encode(),
-            f"{self.name}.c": source.encode(),
-        }
+        return {f"{self.name}.h": self.module.header.encode(), f"{self.name}.c": source.encode()}
 
     def costs(self, measure: bool) -> Costs:
         layers = [
@@ -53,7 +54,7 @@ class CBuild(IntegerBuild):
         known = Costs(
             "RAM and MACs are exact. Flash and speed are measured by building for a Cortex-M core.",
             layers,
-            buffers=buffers_of(self.program.plan),
+            buffers=_buffers(self.program.plan),
             ram=self.module.arena_size,
             ram_lower_bound=self.program.plan.arena.lower_bound,
         )
@@ -78,6 +79,28 @@ class CBuild(IntegerBuild):
             cycles=measured.cycles,
             instructions=measured.instructions,
         )
+
+
+def _buffers(plan: Plan) -> list[Buffer]:
+    """The memory plan, for the report. The steps are the graph's nodes, but for its reshapes."""
+    graph, owners = plan.graph, storage(plan.graph)
+    roles: dict[Any, tuple[str, Any]] = {
+        x: (node.layer, "activation") for node in graph.nodes for x in node.outputs
+    }
+    roles |= {node: (node.layer, "scratch") for node in graph.nodes}
+    for kind, ports in ("output", graph.outputs), ("input", graph.inputs):
+        roles |= {owners.get(port.tensor, port.tensor): (port.name, kind) for port in ports}
+    roles |= {state.current: ("state", "state") for state in graph.states}
+    begun = list(accumulate((not isinstance(n.op, ir.Reshape) for n in graph.nodes), initial=0))
+
+    def step(time: int) -> int:
+        return max(begun[min(time, len(graph.nodes))] - 1, 0)
+
+    return [
+        Buffer(*roles[holder], span.offset, span.size, step(span.first), step(span.last))
+        for holder, span in plan.arena.spans.items()
+        if holder not in owners and span.size
+    ]
 
 
 build = CBuild.of

@@ -52,7 +52,7 @@ def _export(module: fx.GraphModule, args: tuple[Any, ...]) -> ExportedProgram:
     _require(stored.keys() == module.state_dict(keep_vars=True).keys())  # all are persistent
     names = list(inspect.signature(module.forward).parameters)
 
-    recorder = _CallRecorder(module)
+    recorder = CallRecorder(module)
     inputs = []
     for target, tensor in stored.items():
         is_parameter = target in parameters
@@ -93,7 +93,7 @@ def _require(condition: object) -> None:
         raise NotImplementedError("this graph needs torch.export")
 
 
-class _CallRecorder(fx.Interpreter, compat.TorchDispatchMode):
+class CallRecorder(fx.Interpreter, compat.TorchDispatchMode):
     """Runs a graph on fake tensors, and writes each call that reaches the dispatcher to another."""
 
     def __init__(self, module: fx.GraphModule) -> None:

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from quantport.accuracy.losses import Loss, advise
 from quantport.accuracy.tally import Calls, Tally, tallies
 from quantport.errors import QuantportError
+from quantport.formats.samples import Inputs, Slot
 from quantport.pytorch.capture import Program
 from quantport.pytorch.conversion import encoded
 from quantport.pytorch.judge.lockstep import Lockstep, probed, real_outputs, traced
@@ -20,7 +21,7 @@ from quantport.pytorch.judge.replay import Replay, outputs_of
 from quantport.pytorch.layers import QUANTIZERS, QdqLayer, layers_of, module_of, operands
 from quantport.pytorch.nodes import varying_nodes
 from quantport.pytorch.origins import Snapshot
-from quantport.pytorch.samples import TENSORS, Inputs, Slot
+from quantport.pytorch.samples import TENSORS
 from quantport.pytorch.walk import Lowered
 from quantport.report.verification import Departure, LayerResult, Verification
 from quantport.targets.integer import IntegerBuild

@@ -19,6 +19,7 @@ from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from quantport import ir
 from quantport.accuracy.losses import Loss
 from quantport.accuracy.tally import Calls
+from quantport.formats.samples import Inputs
 from quantport.pytorch import recurrence
 from quantport.pytorch.capture import Program
 from quantport.pytorch.compat import pytree
@@ -27,7 +28,6 @@ from quantport.pytorch.exporters.common import Editor
 from quantport.pytorch.judge.replay import Replay, to_numpy
 from quantport.pytorch.layers import QUANTIZERS, QdqLayer, Rounding, operands
 from quantport.pytorch.nodes import arguments, varying_nodes
-from quantport.pytorch.samples import Inputs
 from quantport.pytorch.walk import Lowered
 from quantport.report.verification import Departure
 from quantport.targets import find_target

@@ -17,13 +17,13 @@ from torch.export import ExportedProgram
 from quantport.accuracy.losses import CAUSES, Loss
 from quantport.accuracy.tally import Calls, Tally
 from quantport.errors import QuantportError
+from quantport.formats.samples import Inputs
 from quantport.pytorch import operators
 from quantport.pytorch.judge.replay import Replay, to_numpy
 from quantport.pytorch.layers import QdqLayer, Rounding, module_of, operands
 from quantport.pytorch.nodes import is_float, operator_name, written_state
 from quantport.pytorch.ops.canonical import DEQUANTIZERS
 from quantport.pytorch.origins import Snapshot
-from quantport.pytorch.samples import Inputs
 
 _DRAWS, _MOST_DRAWS_A_CALL = 128, 16  # 128 draws leave each share uncertain by an eighth
 _ALIKE = 0.5  # the distance between two versions of a tensor, as a share of its norm

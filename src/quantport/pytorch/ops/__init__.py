@@ -17,7 +17,7 @@ from quantport.pytorch.ops.canonical import CANONICAL as CANONICAL
 from quantport.pytorch.ops.dialects import affine, cadence, decomposed  # noqa: F401
 from quantport.pytorch.ops.registry import NAMESPACES, find_operator
 from quantport.pytorch.ops.registry import OPERATORS as OPERATORS
-from quantport.targets.extras import is_installed, require_extra
+from quantport.targets import is_installed, require_extra
 
 _PORTABLE = ("CompositeExplicitAutograd", "CompositeImplicitAutograd")
 _registered: set[str] = set()

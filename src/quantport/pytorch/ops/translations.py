@@ -6,7 +6,7 @@ from typing import Any
 from quantport.pytorch.ops import is_out_variant, register_ops
 from quantport.pytorch.ops.registry import NAMESPACES, find_operator
 from quantport.pytorch.ops.upstream import defined_operators, overload_named
-from quantport.targets.extras import require_extra
+from quantport.targets import require_extra
 
 
 def onnx_translations() -> dict[Callable[..., Any], Callable[..., Any]]:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from quantport.errors import QuantportError
+from quantport.formats.samples import Item
 from quantport.pytorch.compat import pytree
-from quantport.pytorch.samples import Item, as_tensor
+from quantport.pytorch.samples import as_tensor
 
 _MOST_STARRED = 32  # the most arguments that are passed to `*args`
 

@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from quantport.errors import QuantportError
+from quantport.formats.samples import Item, Slot
 from quantport.pytorch import operators
 from quantport.pytorch.compat import MODE_DEPENDENT_LAYERS, buffers_of, pytree
 from quantport.pytorch.limits import check_as_it_runs
@@ -21,7 +22,6 @@ from quantport.pytorch.nodes import argument, is_float, layer_name, operator_nam
 from quantport.pytorch.quantization.calling import Arguments, Signature
 from quantport.pytorch.quantization.rewrites import simplify
 from quantport.pytorch.quiet import first_line
-from quantport.pytorch.samples import Item, Slot
 from quantport.pytorch.speed import quick_tracing
 
 _MOST_GUESSES = 32

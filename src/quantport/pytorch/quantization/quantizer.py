@@ -13,6 +13,7 @@ from torchao.quantization.pt2e import quantizer as pt2e
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from quantport.errors import QuantportError
+from quantport.formats.samples import Inputs, Item, Samples
 from quantport.pytorch import samples
 from quantport.pytorch.compat import blaming_versions, finished_annotation
 from quantport.pytorch.limits import check_model, check_program, check_results
@@ -139,7 +140,7 @@ def _simulating(observer: Observer) -> nn.Module:
 @blaming_versions("torch", "torchao")
 def quantize(
     model: nn.Module | ExportedProgram,
-    calibration: samples.Samples,
+    calibration: Samples,
     scheme: str = "a8w8",
     *,
     overrides: Mapping[Selector, str] | None = None,
@@ -155,7 +156,7 @@ def quantize(
         scheme, overrides, ranges, group_size: as for `Quantizer`.
     """
     quantizer = Quantizer(scheme, overrides=overrides, ranges=ranges, group_size=group_size)
-    items: Iterable[samples.Item]
+    items: Iterable[Item]
     if isinstance(model, ExportedProgram):
         check_program(model)
         program = model
@@ -187,7 +188,7 @@ def quantize(
 
 
 @torch.no_grad()
-def _calibrate(prepared: GraphModule, batches: Iterable[samples.Inputs]) -> None:
+def _calibrate(prepared: GraphModule, batches: Iterable[Inputs]) -> None:
     """Runs the batches in order, then puts any state back as it was."""
     state = [first_operand(node) for node in prepared.graph.nodes if is_state_update(node)]
     tensors = [stored(prepared, node) for node in state if node.op == "get_attr"]

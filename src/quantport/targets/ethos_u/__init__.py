@@ -14,9 +14,9 @@ import numpy as np
 from quantport import ir
 from quantport.codegen.syntax import ctype, quoted
 from quantport.errors import QuantportError
+from quantport.targets import require_extra
 from quantport.targets.ethos_u.rules import U55_RULES, U55_SWEEPS, U85_RULES, U85_SWEEPS
 from quantport.targets.ethos_u.vela import Compiled, Configuration, configure, family, run_vela
-from quantport.targets.extras import require_extra
 from quantport.targets.interface import Costs
 from quantport.targets.tosa import TosaBuild
 from quantport.targets.tosa.operator_rules import QUANTIZE

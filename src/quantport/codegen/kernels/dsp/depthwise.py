@@ -127,7 +127,8 @@ class DspDepthwise:
             whole, rest = divmod(self.x.outputs, tile.columns)
             for count, columns in (whole, tile.columns), (rest > 0, rest):
                 for _ in asm.repeat(count, counter=False):
-                    sums = self._accumulate(asm, rows, columns, tile.kernel_rows, plane, weights)
+                    part = tile._replace(rows=rows, columns=columns)
+                    sums = self._accumulate(asm, part, plane, weights)
                     factors = requantizer.factors(asm, weights, lambda n: asm.restore(slots[n]))
                     for (row, column), total in sums.items():
                         offset = (row * self.x.outputs + column) * pixel
@@ -167,24 +168,18 @@ class DspDepthwise:
         asm.forget(image)
 
     def _accumulate(
-        self,
-        asm: DspRoutine,
-        rows: int,
-        columns: int,
-        unroll: int,
-        plane: Pointer,
-        weights: Pointer,
+        self, asm: DspRoutine, tile: DepthwiseTile, plane: Pointer, weights: Pointer
     ) -> dict[tuple[int, int], Register]:
         bias = asm.next_word(weights)
         sums: dict[tuple[int, int], Register] = {}
-        work, step = self._work(columns), 2 * self.taps * self.x.dilation
+        work, step = self._work(tile.columns), 2 * self.taps * self.x.dilation
 
         def piece() -> None:
             for by_word in work:
                 word = asm.next_word(weights)
                 needed = sorted({each.pair for uses in by_word.values() for each in uses})
                 pairs = {pair: asm.op("SXTB16", word, 8 * pair) for pair in needed}
-                for row, (offset, uses) in product(range(rows), by_word.items()):
+                for row, (offset, uses) in product(range(tile.rows), by_word.items()):
                     pixels = asm.load("LDR", plane, row * self.y.stride * self.pitch + offset)
                     for column, pair, halves in uses:
                         total, name = sums.get((row, column)), "SMLA" if halves else "SMLAD"
@@ -199,7 +194,7 @@ class DspDepthwise:
 
         piece()  # starts the sums
         kernel_row(self.pieces - 1)
-        for _ in asm.repeat(self.y.kernel - 1, counter=False, unroll=unroll):
+        for _ in asm.repeat(self.y.kernel - 1, counter=False, unroll=tile.kernel_rows):
             kernel_row(self.pieces)
         plane.move(-self.y.kernel * self.y.dilation * self.pitch)
         return sums
@@ -238,9 +233,8 @@ class DspDepthwise:
             loading = loads * (1.6 if rows * columns == _MOST_SUMS else 1.3)
             cycles = pieces * (loading + others) + 8 * loops * (y.kernel - 1) + storing
             size = min(self.pieces, 3) * (2 if loops else y.kernel) * (2.6 * loads + 4 * others)
-            blocks.append(
-                (self.planes * self.multiplier * down * across, cycles, size + 4 * storing)
-            )
+            count = self.planes * self.multiplier * down * across
+            blocks.append((count, cycles, size + 4 * storing))
         return DspRoutine.cost_of([*blocks, (self.planes, 30, 100)], self.calls)
 
     def tuned(self, prices: Prices) -> DspRoutine:

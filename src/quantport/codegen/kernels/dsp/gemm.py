@@ -27,7 +27,7 @@ Where layers share weights, the biases and multipliers of each are an array of t
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -37,7 +37,7 @@ from quantport.codegen.asm.instruction import Register
 from quantport.codegen.asm.routine import Pointer
 from quantport.codegen.cost import Cost, Prices, compiled_c
 from quantport.codegen.kernel import Part, Problem
-from quantport.codegen.kernels.dsp.requantize import DspRequantizer
+from quantport.codegen.kernels.dsp.requantize import DspRequantizer, Load
 
 EVEN, ODD = 0, 1
 SHARED_CHANNELS = 4  # of every tile that reads shared weights
@@ -49,7 +49,8 @@ _SHAPE_MARGIN, _UNROLL_MARGIN = 0.05, 0.008  # for the errors of `DspGemm.estima
 _OFFSET = 4  # with a register one word behind its pointer, a loop's last load can move it on
 
 Pairs = Iterator[tuple[int, int, Register]]  # which pair of taps, which channel, and the weights
-Sums = dict[tuple[int, int], list[Register]]  # by channel and pixel: one word each, or two
+Sum = list[Register]  # one word, or two
+Sums = dict[tuple[int, int], Sum]  # by channel and pixel
 
 
 @dataclass(frozen=True)
@@ -141,10 +142,8 @@ class DspGemm:
     @classmethod
     def of(cls, problem: Problem, channels: int) -> "DspGemm":
         requantizer, epilogue = DspRequantizer.of(problem), problem.epilogue
-        buffered, outputs = (
-            not requantizer and bool(epilogue.rescale),
-            problem.node.output.shape[-1],
-        )
+        buffered = not requantizer and bool(epilogue.rescale)
+        outputs = problem.node.output.shape[-1]
         return cls(channels, outputs, requantizer, buffered, epilogue.wide, problem.shared)
 
     @property
@@ -184,9 +183,8 @@ class DspGemm:
             pairs = slice(first // 2, (first + tile.channels) // 2)
             stream.append(np.hstack([starts[pairs], rounds[pairs, 0]]))
             stream.append(rounds[pairs, 1:].swapaxes(0, 1))
-            (parameters if self.shared else stream).append(
-                ends[first : first + tile.channels][::-1]
-            )
+            backward = ends[first : first + tile.channels][::-1]
+            (parameters if self.shared else stream).append(backward)
         return np.concatenate(stream, axis=None), np.concatenate(parameters, axis=None)
 
     def weight_at(self, tap: str) -> str:
@@ -217,7 +215,7 @@ class DspGemm:
             with asm.borrowing(weights, parameters):
                 # Backward, so that the last store is at the pointer and can move it on.
                 for channel in reversed(range(count)):
-                    self._store(asm, sums, channel, tile.pixels, weights, to, constant)
+                    self._store(asm, sums, channel, weights, to, constant)
             to.move(count * self.itemsize)
             asm.sync(to)
             asm.save(to.register, output)
@@ -294,13 +292,8 @@ class DspGemm:
         patches.move(4 if self.narrow else 2 * self.taps)
 
     def _multiply_add(
-        self,
-        asm: DspRoutine,
-        pair: Register,
-        weight: Register,
-        total: list[Register] | None,
-        bias: list[Register],
-    ) -> list[Register]:
+        self, asm: DspRoutine, pair: Register, weight: Register, total: Sum | None, bias: Sum
+    ) -> Sum:
         if self.wide:
             total = total or [asm.op("MOV", x) for x in bias] or [asm.constant(0), asm.constant(0)]
             asm.emit("SMLALD", *total, pair, weight)
@@ -315,20 +308,13 @@ class DspGemm:
         return [self.requantizer.scaled(bits) for bits in scales] if self.requantizer else []
 
     def _store(
-        self,
-        asm: DspRoutine,
-        sums: Sums,
-        channel: int,
-        pixels: int,
-        stream: Pointer,
-        to: Pointer,
-        constant: Callable[[int], Register],
+        self, asm: DspRoutine, sums: Sums, channel: int, stream: Pointer, to: Pointer, load: Load
     ) -> None:
         scale = self.packing.scales[channel % 2]
         bias = asm.next_word(stream) if self.bias == "last" else None
         requantizer = self._requantizers[channel % 2] if self.requantizer else None
-        factors = requantizer.factors(asm, stream, constant) if requantizer else []
-        for pixel in reversed(range(pixels)):
+        factors = requantizer.factors(asm, stream, load) if requantizer else []
+        for pixel in sorted({pixel for _, pixel in sums}, reverse=True):
             total, *upper = sums[channel, pixel]
             if channel % 2 and self.packing is STACKED:
                 total = asm.op("SUB", total, *sums[channel - 1, pixel])
@@ -393,12 +379,8 @@ class TunedGemm:
             # All unrollings that leave no loop give the same code.
             rounds = gemm.depth // gemm.taps
             tiles = [tile._replace(unroll=n if gemm._looped(n) else rounds) for n in _UNROLLS]
-            tile = prices.cheapest_built(
-                tiles,
-                lambda x: gemm.estimate(x, count, rows),
-                lambda x: cost(x, count),
-                _UNROLL_MARGIN,
-            )
+            estimate = partial(gemm.estimate, tiles=count, calls=rows)
+            tile = prices.cheapest_built(tiles, estimate, lambda x: cost(x, count), _UNROLL_MARGIN)
             tiles = [tile, tile._replace(counter_in_register=gemm._looped(tile.unroll) > 0)]
             return prices.cheapest(tiles, lambda x: cost(x, count)), count
 

@@ -23,6 +23,8 @@ from quantport.codegen.kernel import Problem
 _STORES = {1: "STRB", 2: "STRH"}
 _LEAST_SHIFT = 33  # the high word, and a bit below the result to round by
 
+Load = Callable[[int], Register]  # brings one of `constants` to a register
+
 
 @dataclass(frozen=True)
 class DspRequantizer:
@@ -95,9 +97,7 @@ class DspRequantizer:
             columns = [epilogue.common.multipliers] * self.words
         return np.array(columns, "<u4").reshape(self.words, channels).T
 
-    def factors(
-        self, asm: DspRoutine, table: Pointer, constant: Callable[[int], Register]
-    ) -> list[Register]:
+    def factors(self, asm: DspRoutine, table: Pointer, constant: Load) -> list[Register]:
         """What `store` needs for the next channel."""
         factors = [asm.next_word(table) for _ in range(self.words)]
         if self.own_shifts:  # a shift by a register reads only its low byte

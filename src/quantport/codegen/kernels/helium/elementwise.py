@@ -53,13 +53,10 @@ def map_or_reduce(op: ir.Map | ir.Reduce, problem: Problem) -> Offers:
 
 def _first_even_axis(node: ir.Node, domain: ir.Shape, end: int) -> int:
     """The first axis from which, up to `end`, each input has all of the domain's axes or none."""
-    return next(
-        axis
-        for axis in range(end + 1)
-        if all(
-            math.prod(x.shape[axis:end]) in (1, math.prod(domain[axis:end])) for x in node.inputs
-        )
-    )
+    for axis in range(end):
+        if {math.prod(x.shape[axis:end]) for x in node.inputs} <= {1, math.prod(domain[axis:end])}:
+            return axis
+    return end
 
 
 class VectorLoop:
@@ -82,9 +79,8 @@ class VectorLoop:
         run = _first_even_axis(node, domain, len(domain))
         if isinstance(op, ir.Map):
             loop = cls(op, node, domain, _first_even_axis(node, domain, run), run)
-            return (
-                loop if op.body.kind != "operand" and loop.write() else None
-            )  # a copy takes words
+            is_copy = op.body.kind == "operand"  # which the portable kernel does by words
+            return loop if not is_copy and loop.write() else None
         first = op.axes[0]
         if op.kind == "argmax" or math.prod(node.output.shape[first:]) > 1 or run > first:
             return None
@@ -116,9 +112,8 @@ class VectorLoop:
                 with asm.each_word_lane(length):
                     value = vectorizer.value(self.op.body)
                     if isinstance(self.op, ir.Map):
-                        asm.store(
-                            vectorizer.narrowed(value, dtype), asm.arguments[-1], 0, dtype, 32
-                        )
+                        result = vectorizer.narrowed(value, dtype)
+                        asm.store(result, asm.arguments[-1], 0, dtype, 32)
                     else:
                         asm.emit(_REDUCTIONS[self.op.kind], _TOTAL, vectorizer.plain(value))
                     for at, x in arrays:

@@ -184,10 +184,8 @@ class Vectorizer:
     def _rescale(self, expr: ir.Expr, x: Lanes) -> Lanes:
         zero_point, rescale = expr.detail
         multiplier, shift = int(rescale.multiplier), int(rescale.shift)
-        x, ends = (
-            self.affine(x, offset=-zero_point),
-            [n - zero_point for n in self.ranges[expr.args[0]]],
-        )
+        x = self.affine(x, offset=-zero_point)
+        ends = [n - zero_point for n in self.ranges[expr.args[0]]]
         bias = (rescale.zero_point << shift) + (1 << shift >> 1)
         low, high = (end * multiplier + bias for end in ends)
         twos = min(shift, (multiplier & -multiplier).bit_length() - 1) if multiplier else shift

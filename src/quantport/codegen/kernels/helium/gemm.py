@@ -189,17 +189,10 @@ class _GemmWriter:
         self.held: dict[tuple[Pointer, int], str] = {}  # vectors that all tiles share, by address
         if self.adds_biases:
             self.hold(self.parameters, [0], ir.INT32, 32)
-        if (
-            self.holds
-            and gemm.steps == 1
-            and vectors <= 1
-            and not gemm.nibbles
-            and dtype != ir.INT32
-        ):
-            offsets = range(0, weights, gemm.step_bytes(gemm.patches.length))
-            self.hold(
-                self.weights, [self.first_weight + x for x in offsets], gemm.weights, self.bits
-            )
+        has_room = gemm.steps == 1 and vectors <= 1 and not gemm.nibbles and dtype != ir.INT32
+        if self.holds and has_room:
+            first, step = self.first_weight, gemm.step_bytes(gemm.patches.length)
+            self.hold(self.weights, range(first, first + weights, step), gemm.weights, self.bits)
         if self.holds:
             self.hold(self.parameters, factors, ir.INT32, 32)
         for _ in asm.repeat(gemm.pixels // gemm.tile[0], self.pixel_counter):

@@ -34,11 +34,9 @@ class LineBuffer:
         apart = self.copied and g.x.dilation > (pixels - 1) * g.x.stride + 1
         self.lines_per_row = g.x.kernel if apart else 1
         self.line = -(-self.columns(pixels) * self.pixel // WORD) * WORD
-        row = (
-            self.line * self.lines_per_row if self.copied else g.y.dilation * g.x.size * self.pixel
-        )
-        # From one tap to the next, down and across.
-        self.steps = row, self.line if self.lines_per_row > 1 else g.x.dilation * self.pixel
+        down, across = g.y.dilation * g.x.size * self.pixel, g.x.dilation * self.pixel
+        down = self.line * self.lines_per_row if self.copied else down
+        self.steps = down, self.line if self.lines_per_row > 1 else across  # from tap to tap
         lines = g.y.kernel * self.lines_per_row * self.copied
         self.nbytes = lines * self.line + VECTOR * self.copied
         copying = lines * _CYCLES_PER_LINE + self.nbytes / VECTOR * _CYCLES_PER_VECTOR

@@ -19,16 +19,11 @@ def depthwise(op: ir.Conv, problem: Problem) -> Offers:
     g, epilogue = problem.geometry, problem.epilogue
     if 1 < op.groups == g.channels and not epilogue.wide:
         biases = op.bias.astype(np.int32)
-        yield Candidate(
-            problem,
-            "portable.depthwise",
-            "depthwise",
-            compiled_c(macs=1.5 * problem.node.macs, outputs=g.output.size),
-            lambda part: part.render("portable/depthwise.c.j2"),
-            {"weights": np.moveaxis(op.weight, 0, -1), "biases": biases} | epilogue.constants,
-            biases.nbytes,
-            g.overlaps(buffered=True),
-        )
+        cost = compiled_c(macs=1.5 * problem.node.macs, outputs=g.output.size)
+        write = partial(Part.render, template="portable/depthwise.c.j2")
+        constants = {"weights": np.moveaxis(op.weight, 0, -1), "biases": biases}
+        needs = constants | epilogue.constants, biases.nbytes, g.overlaps(buffered=True)
+        yield Candidate(problem, "portable.depthwise", "depthwise", cost, write, *needs)
 
 
 def conv(op: ir.Conv, problem: Problem) -> Offers:
@@ -42,10 +37,8 @@ def conv(op: ir.Conv, problem: Problem) -> Offers:
         direct = _dot_products(problem, "direct", op.weight, op.bias)
         yield replace(direct, operation=name, code=direct.code + cost, overlaps=g.overlaps())
     if not is_float and (g.pixels > 1 or needs_im2col):
-        layout = Im2col.of(op, problem, ir.INT16)
-        gemm = _dot_products(
-            problem, "im2col", layout.matrix(), folded_bias(op), pitch=layout.pitch
-        )
+        layout, biases = Im2col.of(op, problem, ir.INT16), folded_bias(op)
+        gemm = _dot_products(problem, "im2col", layout.matrix(), biases, pitch=layout.pitch)
         yield from layout.around(gemm)
 
 

@@ -44,10 +44,8 @@ def map_elements(op: ir.Map, problem: Problem) -> Offers:
         for index, x in enumerate(problem.node.inputs)
         if x.shape == result.shape and may_alias(x, result)
     ]
-    cost = compiled_c(operations=result.size * len(printer.order) * 0.8)
-    yield Candidate(
-        problem, "portable.map", "map", cost, write, printer.constants, overlaps=overlaps
-    )
+    cost, tables = compiled_c(operations=result.size * len(printer.order) * 0.8), printer.constants
+    yield Candidate(problem, "portable.map", "map", cost, write, tables, overlaps=overlaps)
 
 
 def reduce(op: ir.Reduce, problem: Problem) -> Offers:

@@ -37,11 +37,9 @@ def gather_from_weights(problem: Problem, layer: Candidate) -> Candidate:
         body += f"for (int k = 0; k < {width}; k++) *output++ = {layer.weight_at};"
         return block(f"for (int n = 0; n < {part.node.inputs[1].size}; n++)", body)
 
-    cost, constants = (
-        compiled_c(operations=8 * problem.node.output.size),
-        layer.constants["weights"],
-    )
-    return Candidate(problem, "portable.tied_gather", "gather", cost, write, {"weights": constants})
+    cost = compiled_c(operations=8 * problem.node.output.size)
+    constants = {"weights": layer.constants["weights"]}
+    return Candidate(problem, "portable.tied_gather", "gather", cost, write, constants)
 
 
 def _transpose(op: ir.Transpose, node: ir.Node, copy: Copy) -> str:

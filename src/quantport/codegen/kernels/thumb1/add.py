@@ -47,9 +47,8 @@ def add(op: ir.Map, problem: Problem) -> Offers:
         return
 
     def tuned(size: int) -> Thumb1Routine:
-        return best_unrolled(
-            partial(_write, size, factors, offset, shift, rescale), 1, problem.prices
-        )
+        routine = partial(_write, size, factors, offset, shift, rescale)
+        return best_unrolled(routine, 1, problem.prices)
 
     def write(part: Part) -> str:
         routine = tuned(part.node.output.size).define(part.unit, "add_elements")

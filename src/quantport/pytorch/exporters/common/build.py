@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 from quantport.pytorch import operators
 from quantport.pytorch.capture import Program
 from quantport.pytorch.compat import pytree
+from quantport.pytorch.layers import layer_table
 from quantport.pytorch.nodes import (
     argument,
     arguments,
@@ -23,7 +24,6 @@ from quantport.pytorch.nodes import (
     varying_nodes,
 )
 from quantport.pytorch.operators import value_operands
-from quantport.pytorch.outline import layer_table
 from quantport.targets.interface import Build, Costs, LayerCost, Request, TensorSpec
 
 _STATIC = ("per_tensor", "per_channel", "per_channel_group")
