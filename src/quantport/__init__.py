@@ -8,8 +8,7 @@ from quantport.formats.pickles import alias_old_modules
 
 if TYPE_CHECKING:
     from quantport.api import Artifact, compile
-    from quantport.pytorch.ops import register_ops
-    from quantport.pytorch.ops.translations import onnx_translations
+    from quantport.pytorch.ops import onnx_translations, register_ops
     from quantport.pytorch.quantization import Quantizer, quantize
     from quantport.targets.interface import TensorSpec
 
@@ -30,7 +29,7 @@ _HOMES = {
     "Quantizer": "pytorch.quantization",
     "TensorSpec": "targets.interface",
     "compile": "api",
-    "onnx_translations": "pytorch.ops.translations",
+    "onnx_translations": "pytorch.ops",
     "quantize": "pytorch.quantization",
     "register_ops": "pytorch.ops",
 }

@@ -5,6 +5,7 @@ import subprocess
 import numpy as np
 import pytest
 
+import quantport as qp
 from quantport import QuantportError, ir
 from quantport.engines import HostEngine, start_core
 from quantport.ir import INT8, INT16, INT32, operand
@@ -168,8 +169,8 @@ def test_the_same_graph_gives_the_same_files(target):
 
 @pytest.mark.parametrize("name", ["", "2fast", "my-model", "modèle", "a\n"])
 def test_a_name_must_be_an_identifier(name):
-    with pytest.raises(QuantportError, match="not a C identifier"):
-        generated_for(small_network().graph, "c", name)
+    with pytest.raises(QuantportError, match="cannot prefix C symbols"):
+        qp.compile(ir.Model(small_network().graph), target="c", name=name)
 
 
 @pytest.mark.parametrize("target", ["c", "cortex-m4"])

@@ -44,12 +44,9 @@ class Tally:
 
     def agreement(self) -> Agreement:
         ratio = self.signal / self.noise if self.noise else math.inf
-        return Agreement(
-            identical=1 - self.different / max(self.count, 1),
-            largest_difference=self.largest_difference,
-            step=self.step,
-            snr_db=10 * math.log10(ratio) if ratio else -math.inf,
-        )
+        snr_db = 10 * math.log10(ratio) if ratio else -math.inf
+        identical = 1 - self.different / max(self.count, 1)
+        return Agreement(identical, self.largest_difference, self.step, snr_db)
 
 
 def power(x: np.ndarray) -> float:

@@ -3,8 +3,6 @@
 import re
 from typing import NamedTuple
 
-import numpy as np
-
 from quantport import ir
 from quantport.codegen.kernel import InstructionSet
 from quantport.codegen.kernels.dsp import DSP
@@ -17,7 +15,6 @@ from quantport.codegen.syntax import block, ctype, quoted, render
 from quantport.codegen.unit import Unit
 from quantport.engines import CModule
 from quantport.engines.engine import ARENA_ALIGNMENT
-from quantport.errors import QuantportError
 
 INSTRUCTION_SETS = {"portable": PORTABLE, "thumb1": THUMB1, "dsp": DSP, "helium": HELIUM}
 
@@ -28,12 +25,7 @@ class Generated(NamedTuple):
 
 
 def generate(graph: ir.Graph, name: str, target: str, instructions: InstructionSet) -> Generated:
-    """`target` only names the files' target in their comments."""
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-        raise QuantportError(
-            f"the name {name!r} is not a C identifier. Use letters, digits and underscores, "
-            "and start with a letter."
-        )
+    """`name` is a C identifier, and `target` only names the files' target in their comments."""
     unit = Unit(instructions.all_libraries)
     program = CProgram(plan := make_plan(graph, instructions), unit)
     ports = {"input": plan.graph.inputs, "output": plan.graph.outputs}
@@ -48,13 +40,11 @@ def generate(graph: ir.Graph, name: str, target: str, instructions: InstructionS
         for index, port in enumerate(ports[side]):
             head = f"{const}{ctype(port.tensor.dtype)} *{name}_{side}_{index}"
             bodies[head] = f"return {program.pointer(port.tensor)};"
-    functions = [
-        block(f"{head}(void *arena)", f"uint8_t *memory = arena;\n{body or '(void)memory;'}")
-        for head, body in bodies.items()
-    ]
+    bodies = {x: f"uint8_t *memory = arena;\n{bodies[x] or '(void)memory;'}" for x in bodies}
+    functions = [block(f"{head}(void *arena)", body) for head, body in bodies.items()]
     layers = [_string(step.node.layer or step.choice.operation) for step in program.steps]
     values = {"name": name, "target": target, "layers": layers}
-    spelling = {"layout": _layout, "real": _real, "limits": ir.limits}
+    spelling = {"layout": _layout, "limits": ir.limits}
     header = render("header.h.j2", **values, **spelling, arena_size=arena_size, ports=ports)
     definitions = unit.definitions("\n".join(functions))
     source = render("source.c.j2", **values, definitions=definitions + functions)
@@ -69,10 +59,6 @@ def _layout(port: ir.Port) -> str:
     channels_last = port.order == (0, *range(2, len(port.order)), 1)
     order = f"axes {port.order} of PyTorch's shape {port.logical_shape}"
     return f"{array}, {'channels last: ' if channels_last else ''}{order}"
-
-
-def _real(value: float) -> str:
-    return f"{np.float32(value)!s}f"
 
 
 def _string(text: str) -> str:

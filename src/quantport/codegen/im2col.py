@@ -82,13 +82,10 @@ class Im2col:
         for pixels in dict.fromkeys(min(length, g.x.outputs) for length in (long, tile)):
             strips = g.batch * g.y.outputs * -(-g.x.outputs // pixels)
             cycles = (strips * start + g.pixels * self.cycles_to_copy) * self.op.groups
-            yield replace(
-                gemm,
-                code=gemm.code + Cost(cycles, _CODE_BYTES),
-                write=partial(write, pixels),
-                scratch=self.nbytes(pixels) + extra * pixels,
-                overlaps=g.overlaps(pixels, buffered=self.op.groups == 1),
-            )
+            code, body = gemm.code + Cost(cycles, _CODE_BYTES), partial(write, pixels)
+            scratch = self.nbytes(pixels) + extra * pixels
+            overlaps = g.overlaps(pixels, buffered=self.op.groups == 1)
+            yield replace(gemm, code=code, write=body, scratch=scratch, overlaps=overlaps)
 
     def nbytes(self, pixels: int) -> int:
         return ((pixels - 1) * self.pitch + self.depth) * self.dtype.itemsize

@@ -102,12 +102,8 @@ def copy(shape: Shape, dtype: np.dtype, source: View, target: View, aligned: boo
     steps = [n for view in views for n in (view.offset, *view.strides[:last])]
     if aligned and per_word > 1 and math.gcd(run, *steps) % per_word == 0:
         shape = (*shape[:last], run // per_word)
-        views = [
-            View(
-                f"(({const}qp_word *)({const}void *){view.array})",
-                (*(stride // per_word for stride in view.strides[:last]), 1),
-                view.offset // per_word,
-            )
-            for view, const in zip(views, ("const ", ""), strict=True)
-        ]
+        for index, (view, const) in enumerate([(source, "const "), (target, "")]):
+            array = f"(({const}qp_word *)({const}void *){view.array})"
+            strides = (*(stride // per_word for stride in view.strides[:last]), 1)
+            views[index] = View(array, strides, view.offset // per_word)
     return nest(shape, views, assign, unroll=math.prod(shape) >= WORTH_UNROLLING)

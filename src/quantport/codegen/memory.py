@@ -142,11 +142,8 @@ def _allow_overlaps(
         if source is None or source.last > time or output.first < time:
             continue
         # A buffer that is read as several inputs must suit each of them.
-        each = [
-            {(overlap.low, overlap.high) for overlap in overlaps if overlap.input == position}
-            for position, other in enumerate(sources)
-            if other is source
-        ]
+        positions = [position for position, other in enumerate(sources) if other is source]
+        each = [{(x.low, x.high) for x in overlaps if x.input == at} for at in positions]
         distances = sorted(set.intersection(*each))
         source.neighbours[output] = distances
         output.neighbours[source] = [(-high, -low) for low, high in distances]

@@ -28,10 +28,8 @@ class CProgram:
         self.plan, self.unit, self._owners = plan, unit, storage(plan.graph)
         self._stored = set() if stored is None else stored  # the weights of earlier steps
         nodes = (node for node in plan.graph.nodes if not isinstance(node.op, ir.Reshape))
-        self.steps = [
-            self._loop(node) if node in plan.loops else self._step(node, plan.choices[node])
-            for node in nodes
-        ]
+        choices = plan.choices
+        self.steps = [self._step(x, choices[x]) if x in choices else self._loop(x) for x in nodes]
 
     def pointer(self, x: ir.Tensor) -> str:
         data = self._owners.get(x, x).data

@@ -46,13 +46,9 @@ def schedule(graph: Graph, needs: Mapping[Node, Needs]) -> Graph:
         usable = (overlap for overlap in overlaps if sources[overlap.input] in dying)
         shared = max((o.shared(sources[o.input].nbytes, born) for o in usable), default=0)
         ready = {*partial.ready, *(n for n in followers[index] if not after[n] & ~done)} - {index}
-        return _Partial(
-            max(partial.peak, partial.live + born + scratch - shared),
-            partial.live + born - sum(x.nbytes for x in dying),
-            done,
-            tuple(sorted(ready)),
-            (partial, index),
-        )
+        peak = max(partial.peak, partial.live + born + scratch - shared)
+        live = partial.live + born - sum(x.nbytes for x in dying)
+        return _Partial(peak, live, done, tuple(sorted(ready)), (partial, index))
 
     live = sum(x.nbytes for x in graph.sources)
     start = _Partial(live, live, 0, tuple(n for n, mask in enumerate(after) if not mask))

@@ -73,9 +73,8 @@ def _checks(
         used = [x for x in program.unit.uses(step.call) if x in unchecked]
         steps.append([_check(f"{x}.values", unchecked.pop(x)) for x in used])
         # The program's own copies, to outputs and states, are not in the graph. The end shows them.
-        steps[-1] += [
-            _check(program.pointer(x), traced[x]) for x in step.node.outputs if x in computed
-        ]
+        results = filter(computed.get, step.node.outputs)
+        steps[-1] += [_check(program.pointer(x), traced[x]) for x in results]
 
     outputs = enumerate(interpreter.run(second))
     final = [_check(f"{name}_output_{index}(memory)", value) for index, value in outputs]

@@ -49,15 +49,21 @@ def block(head: str, body: str) -> str:
     return "\n".join([*lines, "}"])
 
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader([HERE, HERE / "kernels"]),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    keep_trailing_newline=True,
-    auto_reload=False,
-)
-_TEMPLATES.filters.update(ctype=ctype, number=number, plus=plus, quoted=quoted)
+def templates(*folders: Path) -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(folders),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+    environment.filters.update(ctype=ctype, number=number, plus=plus, quoted=quoted)
+    environment.filters["real"] = lambda value: f"{np.float32(value)!s}f"  # for people to read
+    return environment
+
+
+_TEMPLATES = templates(HERE, HERE / "kernels")
 
 
 def render(template: str, **values: object) -> str:

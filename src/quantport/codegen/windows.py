@@ -97,10 +97,8 @@ class Geometry:
             ahead, behind = unread_start[1:] - write_end[:-1], unread_end[:-1] - write_start[1:]
         else:
             ahead, behind = unread_start - write_end, unread_end - write_start
-        return [
-            Overlap(0, -math.inf, int(ahead.min(initial=0))),
-            Overlap(0, int(behind.max(initial=1)), math.inf),
-        ]
+        most, least = int(ahead.min(initial=0)), int(behind.max(initial=1))
+        return [Overlap(0, -math.inf, most), Overlap(0, least, math.inf)]
 
 
 def column_as_row(node: ir.Node) -> ir.Node:

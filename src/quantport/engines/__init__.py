@@ -10,13 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from quantport.engines import toolchain
-from quantport.engines.engine import (
-    ARENA_ALIGNMENT,
-    CModule,
-    Emulator,
-    Engine,
-    generated_code_error,
-)
+from quantport.engines.engine import ARENA_ALIGNMENT, CModule, Emulator, Engine, generated_fault
 from quantport.engines.firmware import STACK, Firmware, link
 from quantport.engines.qemu import QEMU, Qemu, find_qemu
 from quantport.engines.toolchain import Core
@@ -48,7 +42,7 @@ class _Host:
         try:
             self._functions = {name: signature((name, library)) for name in module.functions}
         except AttributeError as error:
-            raise generated_code_error(f"A function is missing: {error}") from None
+            raise generated_fault(f"A function is missing: {error}") from None
 
     def read(self, address: int, size: int) -> bytes:
         return ctypes.string_at(address, size)

@@ -14,7 +14,7 @@ ARENA_ALIGNMENT = 16
 TIME_LIMIT = 600.0  # seconds for one call on an emulator
 
 
-@dataclass(frozen=True)
+@dataclass
 class CModule:
     """The text of `<name>.h` and `<name>.c`, and the sizes of their buffers in bytes."""
 
@@ -25,22 +25,12 @@ class CModule:
     input_sizes: tuple[int, ...]
     output_sizes: tuple[int, ...]
 
-    @property
-    def run_function(self) -> str:
-        return f"{self.name}_run"
-
-    @property
-    def input_functions(self) -> list[str]:
-        return [f"{self.name}_input_{index}" for index in range(len(self.input_sizes))]
-
-    @property
-    def output_functions(self) -> list[str]:
-        return [f"{self.name}_output_{index}" for index in range(len(self.output_sizes))]
-
-    @property
-    def functions(self) -> list[str]:
+    def __post_init__(self) -> None:
+        self.run_function = f"{self.name}_run"
+        self.input_functions = [f"{self.name}_input_{n}" for n in range(len(self.input_sizes))]
+        self.output_functions = [f"{self.name}_output_{n}" for n in range(len(self.output_sizes))]
         accessors = self.input_functions + self.output_functions
-        return [f"{self.name}_init", self.run_function, *accessors]
+        self.functions = [f"{self.name}_init", self.run_function, *accessors]
 
     def write(self, folder: Path) -> Path:
         """Writes both files and returns the source's path."""
@@ -104,11 +94,11 @@ class Engine:
     def _locate(self, function: str, size: int) -> int:
         address = self.machine.call(function)
         if not 0 <= address - self.machine.arena <= self.module.arena_size - size:
-            raise generated_code_error(f"{function} points outside the arena")
+            raise generated_fault(f"{function} points outside the arena")
         return address
 
 
-def generated_code_error(what: str) -> QuantportError:
+def generated_fault(what: str) -> QuantportError:
     return QuantportError(
         f"{what}. This is a fault in the generated C or its compiler: please report it with the "
         "model. The `reference` target computes the same numbers without either."

@@ -10,7 +10,7 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 
 from quantport.engines import toolchain
-from quantport.engines.engine import CModule, generated_code_error
+from quantport.engines.engine import CModule, generated_fault
 from quantport.engines.toolchain import Core
 from quantport.errors import QuantportError
 
@@ -66,21 +66,11 @@ def link(module: CModule, core: Core, compiler: str, optimization: str) -> Firmw
 
 def _read(module: CModule, image: bytes) -> Firmware:
     elf = ELFFile(BytesIO(image))
-    symbols = {
-        symbol.name: symbol["st_value"]
-        for table in elf.iter_sections()
-        if isinstance(table, SymbolTableSection)
-        for symbol in table.iter_symbols()
-        if symbol["st_shndx"] != "SHN_UNDEF"
-    }
+    (table,) = (x for x in elf.iter_sections() if isinstance(x, SymbolTableSection))
+    symbols = {x.name: x["st_value"] for x in table.iter_symbols() if x["st_shndx"] != "SHN_UNDEF"}
     if missing := [name for name in module.functions if name not in symbols]:
-        raise generated_code_error(f"A function is missing: {', '.join(missing)}")
-    sections = {
-        section["sh_addr"]: section.data()
-        for section in elf.iter_sections()
-        if section["sh_flags"] & SH_FLAGS.SHF_ALLOC
-        and section["sh_addr"] in FLASH
-        and section["sh_size"]
-    }
+        raise generated_fault(f"A function is missing: {', '.join(missing)}")
+    loaded = (x for x in elf.iter_sections() if x["sh_flags"] & SH_FLAGS.SHF_ALLOC)
+    sections = {x["sh_addr"]: x.data() for x in loaded if x["sh_addr"] in FLASH and x["sh_size"]}
     run_code = range(FLASH.start, FLASH.start + len(sections[FLASH.start]))
     return Firmware(image, symbols, sections, run_code)

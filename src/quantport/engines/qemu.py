@@ -8,7 +8,7 @@ import struct
 from itertools import pairwise
 
 from quantport.engines import toolchain
-from quantport.engines.engine import RunCost, generated_code_error, time_limit
+from quantport.engines.engine import RunCost, generated_fault, time_limit
 from quantport.engines.firmware import FLASH, RAM, Firmware
 from quantport.engines.process import Child, ChildFailure
 from quantport.engines.toolchain import Core
@@ -105,11 +105,9 @@ class Qemu:
             self.child.stop()
             cause = next((text for mask, text in _FAULTS.items() if value & mask), "fault")
             where = f"{function} faulted on the emulated {self.core.name}"
-            raise generated_code_error(f"{where}: {cause} (CFSR {value:#010x})")
-        return value, [
-            (pc, round((end - start) / _TICKS_PER_INSTRUCTION))
-            for (pc, start), (_, end) in pairwise(crossings)
-        ]
+            raise generated_fault(f"{where}: {cause} (CFSR {value:#010x})")
+        runs = ((pc, end - start) for (pc, start), (_, end) in pairwise(crossings))
+        return value, [(pc, round(ticks / _TICKS_PER_INSTRUCTION)) for pc, ticks in runs]
 
     def _request(self, kind: int, address: int, value: int, data: bytes = b"") -> None:
         if not self.child.stop.alive:

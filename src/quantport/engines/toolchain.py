@@ -76,9 +76,8 @@ def cross_linker(compiler: str, core: Core, folder: Path) -> tuple[list[str], li
     zig_libraries = []
     if compiler != "zig" and shutil.which(ARM_GCC):
         gcc = cross_compiler("gcc", core)
-        libc, libgcc = (
-            call([*gcc, f"-print-file-name={name}"], folder) for name in ("libc.a", "libgcc.a")
-        )
+        libc = call([*gcc, "-print-file-name=libc.a"], folder)
+        libgcc = call([*gcc, "-print-file-name=libgcc.a"], folder)
         if Path(libc).is_absolute():
             return [*gcc, "-nostdlib"], [libc, libgcc]
         zig_libraries = [libgcc]

@@ -9,7 +9,7 @@ from unicorn import arm_const
 from unicorn.unicorn_py3 import Uc  # `unicorn.Uc` is this too, but has the types of Python 2
 
 from quantport.engines import timing
-from quantport.engines.engine import RunCost, generated_code_error, time_limit
+from quantport.engines.engine import RunCost, generated_fault, time_limit
 from quantport.engines.firmware import FLASH, RAM, STACK, Firmware
 from quantport.engines.toolchain import Core
 
@@ -62,7 +62,7 @@ class Unicorn:
         except unicorn.UcError as error:
             pc = self.cpu.reg_read(arm_const.UC_ARM_REG_PC)
             where = f"{function} faulted near {pc:#010x} on the emulated {self.core.name}"
-            raise generated_code_error(f"{where}: {error}") from None
+            raise generated_fault(f"{where}: {error}") from None
         return self.cpu.reg_read(arm_const.UC_ARM_REG_R0)
 
     def decode(self, address: int, size: int) -> list[capstone.CsInsn]:
@@ -77,7 +77,7 @@ class Unicorn:
         def decode(block: Block) -> list[capstone.CsInsn]:
             body = self.decode(*block)
             if sum(instruction.size for instruction in body) != block[1]:
-                raise generated_code_error(f"Cannot decode the instructions at {block[0]:#010x}")
+                raise generated_fault(f"Cannot decode the instructions at {block[0]:#010x}")
             return body
 
         @cache

@@ -1,6 +1,7 @@
-"""Operators that only move elements: permutations, padding, slices and joins."""
+"""Operators that only move elements: permutations, padding, slices, joins and indexing."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -8,8 +9,8 @@ import numpy as np
 
 from quantport import ir
 from quantport.lowering.builder import LayerBuilder
-from quantport.lowering.indexing import gathered
-from quantport.lowering.qparams import QParams
+from quantport.lowering.functions import magnitude
+from quantport.lowering.qparams import INTEGER, QParams
 from quantport.lowering.values import Constant, Deferred, Quantized, Value, combined
 
 
@@ -85,3 +86,115 @@ def pad(b: LayerBuilder, x: Value, edges: Sequence[tuple[int, int]], value: floa
         if qparams.decode(code) == np.float32(value):
             return Quantized(b, b.add(ir.Pad(padding, code), codes.tensor), qparams)
     return Deferred(b.shape, in_integers, lambda: b.add(ir.Pad(padding, value), x.floats()))
+
+
+def rearranged(b: LayerBuilder, x: ir.Tensor, origins: np.ndarray) -> ir.Tensor:
+    """`x.flat[origins]`: one axis at a time if that is possible, which needs far fewer indices."""
+    if np.array_equal(origins.ravel(), np.arange(x.size)):
+        return b.reshape(x, origins.shape)
+    if origins.ndim >= x.rank:
+        x = b.reshape(x, (1,) * (origins.ndim - x.rank) + x.shape)
+        picks = [
+            np.moveaxis(places, axis, 0).reshape(origins.shape[axis], -1)
+            for axis, places in enumerate(np.unravel_index(origins, x.shape))
+        ]
+        if not any(np.ptp(places, axis=1).any() for places in picks):
+            for axis, places in enumerate(picks):
+                x = gathered(b, x, axis, places[:, 0])
+            return x
+    return b.reshape(gathered(b, b.reshape(x, (x.size,)), 0, origins.ravel()), origins.shape)
+
+
+def broadcast(b: LayerBuilder, x: ir.Tensor, shape: ir.Shape) -> ir.Tensor:
+    return rearranged(b, x, np.broadcast_to(positions(x.shape), shape))
+
+
+def positions(shape: ir.Shape) -> np.ndarray:
+    """The flat index of each element."""
+    return np.arange(math.prod(shape)).reshape(shape)
+
+
+def gathered(b: LayerBuilder, x: ir.Tensor, axis: int, picks: np.ndarray) -> ir.Tensor:
+    if np.array_equal(picks, np.arange(x.shape[axis])):
+        return x
+    return b.add(ir.Gather(axis), x, ir.Tensor.constant(picks.astype(np.int32)))
+
+
+def padded_by_one(b: LayerBuilder, x: ir.Tensor, axis: int, fill: float) -> ir.Tensor:
+    return b.add(ir.Pad(tuple((0, int(i == axis)) for i in range(x.rank)), fill), x)
+
+
+def index_select(b: LayerBuilder, x: Value, axis: int, indices: Value) -> Value:
+    """As `np.take`, except that an index out of range picks the nearer end."""
+
+    def pick(tensor: ir.Tensor) -> ir.Tensor:
+        vector = b.reshape(indices.quantize(INTEGER), (math.prod(indices.shape),))
+        return b.add(ir.Gather(axis % tensor.rank), tensor, vector)
+
+    picked = x.moved(b, lambda tensor: b.result(pick(tensor)))
+    if axis != 0 or picked.exact() or not isinstance(x, Constant) or not (blocks := x.blocks()):
+        return picked
+
+    # A table with a scale for each row or group stays in bytes, which a tied layer can share.
+    steps, scales = blocks
+
+    def scaled(factors: np.ndarray, body: Callable[..., ir.Expr]) -> ir.Tensor:
+        return b.result(b.map(body, *(pick(ir.Tensor.constant(x)) for x in (steps, factors))))
+
+    def in_integers(qparams: QParams) -> ir.Tensor:
+        unit = float(scales.max()) / 32767  # an Ethos-U55 looks up 16 bits at most
+        if scales.shape[1] > 1 or 128 * unit > qparams.scale:  # rounding the factors would show
+            return picked.quantize(qparams)
+        factors, rescale = np.rint(scales / unit).astype(np.int16), qparams.rescale(unit)
+        return scaled(factors, lambda x, y: (x.cast(ir.INT32) * y.cast(ir.INT32)).rescale(rescale))
+
+    return Deferred(b.shape, in_integers, lambda: scaled(scales, lambda x, y: x.cast(y.dtype) * y))
+
+
+def gather(b: LayerBuilder, x: Value, axis: int, indices: Value) -> Value:
+    """As `np.take_along_axis`, without broadcasting."""
+    size, stride = x.shape[axis], math.prod(x.shape[axis % len(x.shape) + 1 :])
+    places = np.indices(indices.shape)
+    places[axis] = 0
+    starts = ir.Tensor.constant(np.ravel_multi_index(tuple(places), x.shape).astype(np.int32))
+    flat = b.map(
+        lambda i, start: i.maximum(0).minimum(size - 1) * stride + start,
+        indices.quantize(INTEGER),
+        starts,
+    )
+    return index_select(b, x.reshaped(b, (math.prod(x.shape),)), 0, Quantized(b, flat, INTEGER))
+
+
+def subscript(b: LayerBuilder, x: Value, axis: int, indices: Value) -> Value:
+    """As `index_select`, except that a negative index counts from the end."""
+
+    def wrapped(qparams: QParams) -> ir.Tensor:
+        return b.map(lambda i: i - (i >> 31) * x.shape[axis], indices.quantize(qparams))
+
+    return index_select(b, x, axis, Deferred(indices.shape, wrapped, indices.floats))
+
+
+def index_put(b: LayerBuilder, x: Value, axis: int, indices: Value, new: Value) -> Value:
+    """`x` with `new`, broadcast, at `indices` along `axis`. A negative index counts from the end.
+
+    The new rows are appended, and each position picks its own row or the last one written to it.
+    """
+    size, count = x.shape[axis], math.prod(indices.shape)
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    full = (*before, *indices.shape, *after)
+    origins = np.broadcast_to(positions(new.shape).reshape(new.shape[-len(full) :]), full)
+
+    def source(position: ir.Expr, index: ir.Expr, row: ir.Expr) -> ir.Expr:
+        missed = magnitude(index - (index >> 31) * size - position).minimum(1)
+        return row + (position - row) * missed
+
+    places = ir.Tensor.constant(np.arange(size, dtype=np.int32)[:, None])
+    rows = ir.Tensor.constant(np.arange(size, size + count, dtype=np.int32))
+    targets = b.reshape(indices.quantize(INTEGER), (count,))
+    sources = b.reshape(b.reduce("max", [1], source, places, targets, rows), (size,))
+
+    def written(old: ir.Tensor, added: ir.Tensor) -> ir.Tensor:
+        added = b.reshape(rearranged(b, added, origins), (*before, count, *after))
+        return b.add(ir.Gather(axis), b.add(ir.Concat(axis), old, added), sources)
+
+    return combined(b, written, x, new)

@@ -8,7 +8,7 @@ import numpy as np
 
 from quantport import ir
 from quantport.lowering.builder import LayerBuilder
-from quantport.lowering.indexing import gathered, padded_by_one
+from quantport.lowering.movement import gathered, padded_by_one
 from quantport.lowering.qparams import INTEGER, QParams
 from quantport.lowering.values import Deferred, Floats, Quantized, Value, integer_or_float
 

@@ -9,7 +9,7 @@ import numpy as np
 from quantport import ir
 from quantport.lowering.affine import Affine, Term
 from quantport.lowering.builder import LayerBuilder, image_size
-from quantport.lowering.indexing import gathered, padded_by_one
+from quantport.lowering.movement import gathered, padded_by_one
 from quantport.lowering.qparams import QParams
 from quantport.lowering.values import Floats, Quantized, Value, integer_or_float
 

@@ -204,9 +204,8 @@ def _through(wanted: np.ndarray, centre: int, zoom: int, *, fades: bool = False)
     spacing = 2 ** (INTERPOLATION_BITS - zoom)
     halves = centre + spacing / 2 * np.arange(1 - INTERPOLATION_POINTS, INTERPOLATION_POINTS)
     # The last point lies one past the highest code.
-    samples = np.interp(
-        halves, np.append(CODES, 2**15), np.append(wanted, 2 * wanted[-1] - wanted[-2])
-    )
+    beyond = 2 * wanted[-1] - wanted[-2]
+    samples = np.interp(halves, np.append(CODES, 2**15), np.append(wanted, beyond))
     points = samples[::2]
     # Chords lie to one side of a steady bend. Moving the points evens that out.
     sag = np.pad(samples[1::2] - (points[:-1] + points[1:]) / 2, 1)

@@ -18,6 +18,8 @@ from quantport.lowering.builder import LayerBuilder
 from quantport.lowering.qparams import QParams
 
 Move = Callable[[ir.Tensor], ir.Tensor]
+InIntegers = Callable[[QParams], ir.Tensor]
+InFloat = Callable[[], ir.Tensor]
 
 
 class Value(ABC):
@@ -110,12 +112,7 @@ class Floats(Value):
 class Deferred(Value):
     """A result with one recipe for codes and another for floats."""
 
-    def __init__(
-        self,
-        shape: ir.Shape,
-        in_integers: Callable[[QParams], ir.Tensor],
-        in_float: Callable[[], ir.Tensor],
-    ) -> None:
+    def __init__(self, shape: ir.Shape, in_integers: InIntegers, in_float: InFloat) -> None:
         self.shape, self._in_integers, self._in_float = shape, in_integers, in_float
         # No functools.cache: recipes call each other, and its frames would fill the C stack.
         self._written: dict[QParams | None, ir.Tensor] = {}
@@ -216,7 +213,7 @@ def integer_or_float(
     b: LayerBuilder,
     codes: Quantized | None,
     in_integers: Callable[[Quantized, QParams], ir.Tensor],
-    in_float: Callable[[], ir.Tensor],
+    in_float: InFloat,
 ) -> Value:
     """The result of an operator that computes in integers only if its input has `codes`."""
     if codes is None:

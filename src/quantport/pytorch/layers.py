@@ -94,11 +94,8 @@ def layers_of(program: ExportedProgram) -> list[QdqLayer]:
     order = {node: index for index, node in enumerate(varying_nodes(program, operands))}
     stored = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
     floats = _float_results(program)
-    ends = [
-        (node, None, False) if node in floats else (first_operand(node), node, False)
-        for node in order
-        if node in floats or node.target in QUANTIZERS
-    ]
+    lasts = (node for node in order if node in floats or node.target in QUANTIZERS)
+    ends = [(x, None, False) if x in floats else (first_operand(x), x, False) for x in lasts]
     ends += [(node, None, True) for node in output_nodes(program)]
     owners: dict[fx.Node, QdqLayer] = {}
     layers = []

@@ -34,10 +34,8 @@ def check_fit(report: Report, max_ram: int | None, max_flash: int | None) -> lis
                 "cannot be checked. Drop the limit, or compile for a Cortex-M core."
             )
         if size > limit:
-            excesses.append(
-                f"it needs {size:,} bytes of {what}, {size - limit:,} over the limit of {limit:,}. "
-                + users
-            )
+            excess = f"{size - limit:,} over the limit of {limit:,}"
+            excesses.append(f"it needs {size:,} bytes of {what}, {excess}. {users}")
     if excesses:
         raise QuantportError(printable(f"{report.name} does not fit: {' Also, '.join(excesses)}"))
     return remarks
@@ -55,12 +53,9 @@ def _ram_users(report: Report) -> str:
             live[kind if kind == buffer.name else f"{kind} of '{buffer.name}'"] += buffer.size
     needs = {step.layer: step.ram or 0 for step in sorted(report.layers, key=lambda s: s.ram or 0)}
     others = Counter({f"'{name}'": size for name, size in needs.items() if name != peak.layer})
-    return (
-        f"The peak is at '{peak.layer}' ({peak.ram:,} bytes)"
-        + (f", which holds: {_listed(live)}" if live else "")
-        + (f". Next come {_listed(others)}. " if +others else ". ")
-        + remedy
-    )
+    holding = f", which holds: {_listed(live)}" if live else ""
+    following = f" Next come {_listed(others)}." if +others else ""
+    return f"The peak is at '{peak.layer}' ({peak.ram:,} bytes){holding}.{following} {remedy}"
 
 
 def _flash_users(constants: Counter[str], flash: int) -> str:

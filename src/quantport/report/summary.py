@@ -73,13 +73,9 @@ class Report:
     def summary(self) -> str:
         """The totals as text, without the table of layers."""
         totals = [[figure.label, value, figure.unit] for figure, value in self.totals()]
-        parts = [
-            paragraph(f"{self.name} for {self.target}"),
-            table(totals, "<><"),
-            paragraph(self.float_note()),
-            paragraph(self.method),
-        ]
-        return "\n".join(filter(None, parts))
+        title = paragraph(f"{self.name} for {self.target}")
+        notes = map(paragraph, [self.float_note(), self.method])
+        return "\n".join(filter(None, [title, table(totals, "<><"), *notes]))
 
     def to_json(self) -> str:
         text = json.dumps({"version": FORMAT_VERSION, **vars(self)}, default=_plain)

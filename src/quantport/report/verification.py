@@ -147,10 +147,8 @@ class Verification:
         if right := self.accuracy:
             first = "float" if self.has_float_model else "unrounded"
             original = "" if right.original is None else f"{right.original:.2%} {first}, "
-            found.append(
-                f"Accuracy on {right.labels:,} labels: {original}"
-                f"{right.quantized:.2%} quantized, {right.target:.2%} on the target."
-            )
+            others = f"{right.quantized:.2%} quantized, {right.target:.2%} on the target"
+            found.append(f"Accuracy on {right.labels:,} labels: {original}{others}.")
         if worst := [_cost(layer) for layer in self.costliest]:
             found.append(f"Quantizing adds the most noise at {', '.join(worst)}.")
         for flag in ("saturated", "wasted"):

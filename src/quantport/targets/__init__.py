@@ -1,4 +1,4 @@
-"""The targets, and the extras that they need. A target's module is imported only when it is asked for."""
+"""The targets, and the extras that they need. A target's module is imported on first use."""
 
 from dataclasses import dataclass
 from difflib import get_close_matches

@@ -70,15 +70,8 @@ class CBuild(IntegerBuild):
             replace(layer, cycles=cost) if measured.cycles else replace(layer, instructions=cost)
             for layer, cost in zip(layers, measured.step_costs, strict=True)
         ]
-        return replace(
-            known,
-            method=measured.method,
-            layers=spent,
-            flash=measured.flash,
-            stack=measured.stack,
-            cycles=measured.cycles,
-            instructions=measured.instructions,
-        )
+        totals = ("method", "flash", "stack", "cycles", "instructions")
+        return replace(known, layers=spent, **{name: getattr(measured, name) for name in totals})
 
 
 def _buffers(plan: Plan) -> list[Buffer]:

@@ -64,10 +64,7 @@ def _spec(port: ir.Port) -> TensorSpec:
 
 def _float_layers(graph: ir.Graph) -> list[str]:
     """Needs the graph before fusion, which can hide float arithmetic between integer tensors."""
-    names = (
-        node.layer
-        for node in remove_dead_nodes(graph).nodes
-        if not isinstance(node.op, ir.Reshape | ir.Transpose)
-        and any(x.dtype == ir.FLOAT32 for x in (*node.inputs, *node.outputs))
-    )
+    nodes = remove_dead_nodes(graph).nodes
+    working = (node for node in nodes if not isinstance(node.op, ir.Reshape | ir.Transpose))
+    names = (n.layer for n in working if any(x.dtype == ir.FLOAT32 for x in n.inputs + n.outputs))
     return list(dict.fromkeys(names))

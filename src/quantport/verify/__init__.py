@@ -9,14 +9,7 @@ from quantport.accuracy.labels import score
 from quantport.accuracy.tally import Calls, tallies
 from quantport.errors import QuantportError
 from quantport.formats.samples import Inputs, SampleReader, Samples, Slot
-from quantport.report.verification import (
-    Accuracy,
-    Advice,
-    Departure,
-    LayerResult,
-    OutputResult,
-    Verification,
-)
+from quantport.report import verification as results
 from quantport.targets.interface import Build
 
 
@@ -27,11 +20,11 @@ class Findings:
     expected: Calls  # the judge's outputs
     actual: Calls  # the target's
     steps: Sequence[float | None]  # between two codes of each output
-    departure: Departure | None
+    departure: results.Departure | None
     notes: Sequence[str]
     ideal: Calls | None = None  # the outputs without rounding, where the judge can tell
-    layers: Sequence[LayerResult] = ()
-    advice: Sequence[Advice] = ()
+    layers: Sequence[results.LayerResult] = ()
+    advice: Sequence[results.Advice] = ()
     has_float_model: bool = False
 
 
@@ -48,7 +41,7 @@ class Judge(ABC):
         """Runs the samples in order from the initial state, and resets the build afterwards."""
 
 
-def verify(judge: Judge, samples: Samples, labels: Any = None) -> Verification:
+def verify(judge: Judge, samples: Samples, labels: Any = None) -> results.Verification:
     reader, names = judge.reader, [slot.name for slot in judge.slots]
     given = list(reader.items(samples, names, "samples"))  # a shuffling loader is read only once
     inputs = list(reader.batches(given, judge.slots))
@@ -61,7 +54,7 @@ def verify(judge: Judge, samples: Samples, labels: Any = None) -> Verification:
         if (classes := reader.labels(parts)) is not None:
             versions = [found.ideal or found.expected, found.expected, found.actual]
             count, (original, *others) = score(classes, versions)
-            accuracy = Accuracy(count, original if found.ideal else None, *others)
+            accuracy = results.Accuracy(count, original if found.ideal else None, *others)
     except QuantportError as error:
         if labels is not None:
             raise
@@ -72,17 +65,13 @@ def verify(judge: Judge, samples: Samples, labels: Any = None) -> Verification:
             return [None] * len(found.steps)
         return [tally.agreement() for tally in tallies(expected, actual, found.steps)]
 
-    outputs = map(
-        OutputResult,
-        [spec.name for spec in judge.build.outputs],
-        agreements(found.ideal, found.expected),
-        agreements(found.expected, found.actual),
-        agreements(found.ideal, found.actual),
-    )
-    return Verification(
+    quantizing = agreements(found.ideal, found.expected)
+    exporting, total = (agreements(x, found.actual) for x in (found.expected, found.ideal))
+    names = [spec.name for spec in judge.build.outputs]
+    return results.Verification(
         samples=len(inputs),
         is_batched=inputs[0][0].ndim > 1 and len(inputs[0][0]) > 1,
-        outputs=tuple(outputs),
+        outputs=tuple(map(results.OutputResult, names, quantizing, exporting, total)),
         layers=tuple(found.layers),
         departure=found.departure,
         accuracy=accuracy,

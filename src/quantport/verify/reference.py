@@ -37,10 +37,8 @@ class ReferenceJudge(Judge):
         expected = [run_in_logical_order(self.graph, interpreter.run, x) for x in inputs]
         actual = self.build.run_afresh(inputs)
         departure = first_departure(self.build, inputs, expected, actual)
-        expected, actual = (
-            [list(map(_real, outputs, self.graph.outputs)) for outputs in calls]
-            for calls in (expected, actual)
-        )
+        expected = [list(map(_real, outputs, self.graph.outputs)) for outputs in expected]
+        actual = [list(map(_real, outputs, self.graph.outputs)) for outputs in actual]
         return Findings(expected, actual, [y.scale for y in self.graph.outputs], departure, [_NOTE])
 
 

@@ -17,13 +17,10 @@ def group_loads(code: Sequence[Instruction], free: list[int]) -> list[Instructio
     room = 0  # registers free just after that access, if it is in this block
     for position, this in enumerate(code):
         unit = this.opcode.unit
+        passable = (free[at] and not this.conflicts(code[at]) for at in waiting)
         if unit == "scalar" and not this.opcode.is_barrier:
             waiting.append(position)
-        elif (
-            unit == "load"
-            and room
-            and all(free[at] and not this.conflicts(code[at]) for at in waiting)
-        ):
+        elif unit == "load" and room and all(passable):
             done.append(this)
             room -= 1
             for at in waiting:

@@ -65,10 +65,8 @@ def _export(module: fx.GraphModule, args: tuple[Any, ...]) -> ExportedProgram:
         inputs.append(specs.InputSpec(specs.InputKind.USER_INPUT, argument, None))
     results, out_spec = recorder.record(args)
 
-    outputs = [
-        specs.OutputSpec(specs.OutputKind.USER_OUTPUT, specs.TensorArgument(node.name), None)
-        for node in results
-    ]
+    returned = (specs.TensorArgument(node.name) for node in results)
+    outputs = [specs.OutputSpec(specs.OutputKind.USER_OUTPUT, x, None) for x in returned]
     call = ModuleCallSignature([], [], pytree.tree_structure((args, {})), out_spec, names)
     signature = specs.ExportGraphSignature(inputs, outputs)
     calls = [ModuleCallEntry("", call)]

@@ -72,12 +72,11 @@ def program(graph: ir.Graph, used: ir.Graph, accelerator: str, compiled: Compile
     whole = schema.Program(
         version=EXECUTORCH_SCHEMA_VERSION,
         execution_plan=methods,
-        constant_buffer=[],
+        constant_buffer=[schema.Buffer(b"")],  # index 0 stands for "not a constant"
         backend_delegate_data=[schema.BackendDelegateInlineData(delegate_blob(compiled))],
         segments=[],
         constant_segment=schema.SubsegmentOffsets(0, []),
     )
-    whole.constant_buffer.append(schema.Buffer(b""))  # index 0 stands for "not a constant"
     return serialize_pte(whole, extract_delegate_segments=True)
 
 
@@ -85,11 +84,10 @@ def _method(name: str, values: list[Any], inputs: int = 0) -> schema.ExecutionPl
     """A method that takes the first `inputs` of `values` and returns the rest."""
     taken, returned = list(range(inputs)), list(range(inputs, len(values)))
     trees: Any = (tuple(taken), {}), tuple(returned) if len(returned) > 1 else 0
+    structures = (pytree.treespec_dumps(pytree.tree_structure(tree)) for tree in trees)
     return schema.ExecutionPlan(
         name=name,
-        container_meta_type=schema.ContainerMetadata(
-            *(pytree.treespec_dumps(pytree.tree_structure(tree)) for tree in trees)
-        ),
+        container_meta_type=schema.ContainerMetadata(*structures),
         values=list(map(schema.EValue, values)),
         inputs=taken,
         outputs=returned,

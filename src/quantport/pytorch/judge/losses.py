@@ -119,11 +119,8 @@ class Counterparts(Replay):
 
     def nearest(self, layer: QdqLayer, estimate: Tensor) -> Tensor:
         """The last call's tensor closest to `estimate`, the layer's result, or else `estimate`."""
-        distances = {
-            node: float((self.values[node] - estimate).norm())
-            for node in self.candidates.get(layer, ())
-            if node in self.values and self.values[node].shape == estimate.shape
-        }
+        known = ((x, self.values[x]) for x in self.candidates.get(layer, ()) if x in self.values)
+        distances = {x: float((y - estimate).norm()) for x, y in known if y.shape == estimate.shape}
         if not distances:
             return estimate
         best, size = min(distances, key=distances.__getitem__), float(estimate.norm())

@@ -1,6 +1,7 @@
 """Each quantized PyTorch operator once, as a rewrite into the canonical ones.
 
-`registry` is the table, and `dialects` fill it. This module makes the rewrites CPU kernels.
+`registry` is the table, and `dialects` fill it. Here the rewrites become CPU kernels, and
+translations for PyTorch's own ONNX exporter.
 """
 
 from collections.abc import Callable, Iterable
@@ -34,6 +35,21 @@ def register_ops() -> None:
     if is_installed("executorch"):
         upstream.load_executorch()
     register_kernels()
+
+
+def onnx_translations() -> dict[Callable[..., Any], Callable[..., Any]]:
+    """The `custom_translation_table` for `torch.onnx.export`, with every operator that is taken."""
+    require_extra("onnx", "onnx_translations")
+    from quantport.pytorch.ops.onnx import TRANSLATIONS
+    from quantport.pytorch.ops.onnx_rewrites import translation_by_rewrite
+
+    register_ops()
+    table = {}
+    for name in upstream.defined_operators(*NAMESPACES):
+        operator, overload = find_operator(name), upstream.overload_named(name)
+        if operator and operator.rewrite and not is_out_variant(name):
+            table[overload] = translation_by_rewrite(overload, operator.rewrite)
+    return table | TRANSLATIONS
 
 
 def load_operators(names: Iterable[str]) -> None:

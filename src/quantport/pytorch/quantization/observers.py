@@ -167,10 +167,8 @@ class BiasObserver(Observer):
 def _least_error_scale(rows: Tensor, scale: Tensor, form: CodeFormat) -> Tensor:
     """With few steps, it pays to clip a channel's largest weights."""
     candidates = torch.linspace(1, 0.4, 25, device=scale.device)[:, None] * scale
-    errors = [
-        ((rows / step).round().clamp(form.low, form.high) * step - rows).square().sum(1)
-        for step in candidates[:, :, None]
-    ]
+    rounded = ((rows / x).round().clamp(form.low, form.high) * x for x in candidates[:, :, None])
+    errors = [(each - rows).square().sum(1) for each in rounded]
     return candidates.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from quantport.lowering import indexing, movement
+from quantport.lowering import movement
 from quantport.lowering.arithmetic import Where
 from quantport.lowering.values import Constant, Value, is_computed
 from quantport.pytorch.compat import pytree
@@ -21,9 +21,9 @@ def _fixed_pattern(b: NodeBuilder, x: Value, *options: Any) -> Value:
     plain = pytree.tree_map_only(Constant, tensor_of, options)
     # A resize finds its neighbours in its input's precision, so the positions must be float32.
     # That holds 24 bits, hence two parts.
-    parts = np.divmod(indexing.positions(x.shape), 2**24)
+    parts = np.divmod(movement.positions(x.shape), 2**24)
     high, low = (b.call(torch.tensor(part).float(), *plain).long().numpy() for part in parts)
-    return x.moved(b, lambda tensor: indexing.rearranged(b, tensor, np.asarray(high * 2**24 + low)))
+    return x.moved(b, lambda tensor: movement.rearranged(b, tensor, np.asarray(high * 2**24 + low)))
 
 
 def _split(b: NodeBuilder, x: Value, _: Any, axis: int) -> list[Value]:
@@ -36,7 +36,7 @@ def _select_scatter(b: NodeBuilder, x: Value, part: Value, axis: int, index: int
 
 
 def _copy(b: NodeBuilder, _: Value, x: Value, *options: Any) -> Value:
-    return b.cast(x, -1).moved(b, lambda tensor: indexing.broadcast(b, tensor, b.shape))
+    return b.cast(x, -1).moved(b, lambda tensor: movement.broadcast(b, tensor, b.shape))
 
 
 def _pad(b: NodeBuilder, x: Value, amounts: Sequence[int], *options: Any) -> Value:
@@ -50,14 +50,14 @@ def _pad(b: NodeBuilder, x: Value, amounts: Sequence[int], *options: Any) -> Val
 def _gather(b: NodeBuilder, x: Value, axis: int, indices: Value, *options: Any) -> Value:
     if isinstance(indices, Constant):
         return _fixed_pattern(b, x, axis, indices, *options)
-    return indexing.gather(b, x, axis, indices)
+    return movement.gather(b, x, axis, indices)
 
 
 def _index(b: NodeBuilder, x: Value, indices: Sequence[Value | None]) -> Value:
     (axis, chosen), *others = [(axis, item) for axis, item in enumerate(indices) if item]
     if others or isinstance(chosen, Constant):
         return _fixed_pattern(b, x, indices)
-    return indexing.subscript(b, x, axis, chosen)
+    return movement.subscript(b, x, axis, chosen)
 
 
 def _index_put(
@@ -73,7 +73,7 @@ def _index_put(
             "it writes several values through a mask, along several axes or by adding",
             "Assign by integer indices along one axis, or use torch.where",
         )
-    return indexing.index_put(b, x, axis, chosen, new)
+    return movement.index_put(b, x, axis, chosen, new)
 
 
 def _full_like(b: NodeBuilder, _: Value, value: float, *options: Any) -> Value:
@@ -107,8 +107,8 @@ RULES: Rules = {
     (aten.upsample_nearest2d.vec, aten._upsample_nearest_exact2d.vec): _fixed_pattern,
     (aten.expand.default, aten.repeat.default, aten.unfold.default): _fixed_pattern,
     (aten.diagonal.default, aten.flip.default, aten.roll.default): _fixed_pattern,
-    aten.index_select.default: indexing.index_select,
-    aten.embedding.default: lambda b, table, rows, *_: indexing.index_select(b, table, 0, rows),
+    aten.index_select.default: movement.index_select,
+    aten.embedding.default: lambda b, table, rows, *_: movement.index_select(b, table, 0, rows),
     aten.gather.default: _gather,
     aten.index.Tensor: _index,
     aten.index_put.default: _index_put,

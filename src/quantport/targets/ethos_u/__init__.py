@@ -8,11 +8,8 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-import jinja2
-import numpy as np
-
 from quantport import ir
-from quantport.codegen.syntax import ctype, quoted
+from quantport.codegen.syntax import templates
 from quantport.errors import QuantportError
 from quantport.targets import require_extra
 from quantport.targets.ethos_u.rules import U55_RULES, U55_SWEEPS, U85_RULES, U85_SWEEPS
@@ -24,14 +21,7 @@ from quantport.targets.tosa.rewriter import legalize
 from quantport.targets.tosa.translation import Translation
 
 BYTES_PER_LINE = 16
-
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    keep_trailing_newline=True,
-)
-_TEMPLATES.filters.update(ctype=ctype, quoted=quoted, real=lambda value: f"{np.float32(value)!s}f")
+_TEMPLATES = templates(Path(__file__).parent)
 
 
 def legalize_for(accelerator: str, graph: ir.Graph) -> ir.Graph:
@@ -75,12 +65,8 @@ class EthosUBuild(TosaBuild):
             from quantport.pytorch.exporters import ethos_u  # ExecuTorch takes seconds to import
 
             program = ethos_u.program(self.graph, self.legal, self.request.target, self.compiled)
-        return {
-            **super().files(),
-            **self._c_files(),
-            f"{self.name}.pte": program,
-            f"{self.name}.vela.log": self.compiled.log,
-        }
+        own = {f"{self.name}.pte": program, f"{self.name}.vela.log": self.compiled.log}
+        return super().files() | self._c_files() | own
 
     def _c_files(self) -> dict[str, bytes]:
         """Vela's result as C arrays, and a header that states the buffers."""
@@ -105,9 +91,8 @@ class EthosUBuild(TosaBuild):
             "constants are counted before Vela compresses them."
         )
         if compiled.fast_scratch_size or compiled.scratch_size > compiled.sram:
-            method += (
-                f" The scratch buffer takes another {compiled.scratch_size} bytes outside SRAM."
-            )
+            size = compiled.scratch_size
+            method += f" The scratch buffer takes another {size} bytes outside SRAM."
         constants = dict(self.tosa.constant_bytes)  # a layer's first operation takes them all
         layers = [
             replace(op, flash=constants.pop(op.layer, 0))

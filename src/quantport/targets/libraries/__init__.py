@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import jinja2
-
+from quantport.codegen.syntax import templates
 from quantport.errors import QuantportError
 from quantport.targets import TARGETS, find_target
 
@@ -28,11 +27,7 @@ LAYOUTS: dict[str, dict[str, str | None]] = {
     },
 }
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent),
-    undefined=jinja2.StrictUndefined,
-    keep_trailing_newline=True,
-)
+_TEMPLATES = templates(Path(__file__).parent)
 
 
 def require_library(library: str, target: str) -> None:
@@ -56,9 +51,6 @@ def as_library(
     laid_out = {}
     for pattern, template in LAYOUTS[library].items():
         path = pattern.format(name=name)
-        laid_out[path] = (
-            _TEMPLATES.get_template(f"{library}/{template}").render(values).encode()
-            if template
-            else files[Path(path).name]
-        )
+        text = template and _TEMPLATES.get_template(f"{library}/{template}").render(values)
+        laid_out[path] = text.encode() if text else files[Path(path).name]
     return laid_out

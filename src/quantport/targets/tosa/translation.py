@@ -8,6 +8,7 @@ import numpy as np
 import tosa_serializer as ts
 
 from quantport import ir
+from quantport.ir import Shape
 
 INT48, BOOL = np.dtype(np.int64), np.dtype(np.bool_)
 TYPES = {
@@ -85,12 +86,7 @@ class TosaWriter:
         return self.constants[key]
 
     def op(
-        self,
-        name: str,
-        inputs: Sequence[TosaTensor],
-        shape: Sequence[int],
-        dtype: np.dtype,
-        *attributes: Any,
+        self, name: str, inputs: list[TosaTensor], shape: Shape, dtype: np.dtype, *attributes: Any
     ) -> TosaTensor:
         """`inputs` and `attributes` are in the order of the specification."""
         op, attribute = getattr(ts.Op, name), ts.TosaSerializerAttribute()
@@ -252,9 +248,8 @@ def _primitive(w: TosaWriter, expr: ir.Expr, args: list[TosaTensor]) -> TosaTens
             return w.op("MUL", [*args, w.scalar(expr.detail or 0, ir.INT8)], shape, expr.dtype)
         case "minimum" | "maximum" if x.dtype == ir.FLOAT32:
             # TOSA's own operators treat NaN and signed zeros otherwise than the IR's do.
-            first_wins = w.op(
-                "GREATER", args if expr.kind == "maximum" else args[::-1], shape, BOOL
-            )
+            ordered = args if expr.kind == "maximum" else args[::-1]
+            first_wins = w.op("GREATER", ordered, shape, BOOL)
             return w.op("SELECT", [first_wins, *args], shape, expr.dtype)
         case "rescale":
             return w.rescale(x, expr.detail[1], expr.detail[0])

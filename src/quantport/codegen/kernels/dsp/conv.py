@@ -145,10 +145,8 @@ def _constants(
     factors = np.empty((len(weights), 0), "<u4")
     if gemm.requantizer:
         factors = gemm.requantizer.table(problem.epilogue, len(weights))
-    groups = [
-        gemm.pack(tuned.tile, weights[rows], biases[rows], factors[rows])
-        for rows in np.arange(len(weights)).reshape(op.groups, -1)
-    ]
+    members = np.arange(len(weights)).reshape(op.groups, -1)
+    groups = [gemm.pack(tuned.tile, weights[rows], biases[rows], factors[rows]) for rows in members]
     streams, parameters = map(np.concatenate, zip(*groups, strict=True))
     constants = {"weights": streams, "parameters": parameters}
     constants |= {"biases": biases} if gemm.wide and gemm.shared else {}

@@ -88,11 +88,8 @@ class HeliumConv:
         weights = np.pad(weights, ((0, 0), (0, patches.runs * patches.length - weights.shape[1])))
         groups = [gemm.pack(weights, biases, n * self.outputs) for n in range(op.groups)]
         streams = dict(zip(("weights", "parameters"), zip(*groups, strict=True), strict=True))
-        constants = {
-            name: np.frombuffer(b"".join(parts) + bytes(VECTOR), ir.INT8)
-            for name, parts in streams.items()
-            if parts[0]
-        }
+        padded = {name: b"".join(x) + bytes(VECTOR) for name, x in streams.items() if x[0]}
+        constants = {name: np.frombuffer(data, ir.INT8) for name, data in padded.items()}
 
         def of_group(array: str, size: int) -> str:
             return f"{array} + group * {size}" if op.groups > 1 else array

@@ -53,10 +53,8 @@ class ExportedBuild(Build):
         names = _input_names(captured.original)
         self.axis_names = _axis_names(names, self.input_values)
         self.inputs = list(map(self._spec, names, self.input_values))
-        self.outputs = [
-            self._spec(f"output_{index}", values[name])
-            for index, name in enumerate(signature.user_outputs)
-        ]
+        results = enumerate(signature.user_outputs)
+        self.outputs = [self._spec(f"output_{index}", values[name]) for index, name in results]
         self.float_layers = float_layers(program)
         self.layers, self.layer_table = layer_costs(program), layer_table(program)
 
@@ -105,11 +103,8 @@ def float_layers(program: ExportedProgram) -> list[str]:
     chained: dict[Node, bool] = {}  # holds the result of a layer that was not rounded since
     for node in program.graph.nodes:
         name, inputs = operator_name(node), varying.get(node, value_operands(node))
-        exact[node] = (
-            not is_real(node)
-            or name in _DEQUANTIZERS
-            or (name in _MOVING and all(exact[x] for x in inputs))
-        )
+        moves_exact = name in _MOVING and all(exact[x] for x in inputs)
+        exact[node] = not is_real(node) or name in _DEQUANTIZERS or moves_exact
         entered[node] = exact[node] or (bool(name) and all(entered[x] for x in inputs))
         chained[node] = not exact[node] and (not _is_light(node) or any(map(chained.get, inputs)))
 
@@ -143,11 +138,8 @@ def float_layers(program: ExportedProgram) -> list[str]:
 
 def layer_costs(program: ExportedProgram) -> list[LayerCost]:
     """The layers that multiply and accumulate, at the sizes of the example inputs."""
-    return [
-        LayerCost(layer_name(node), name, _MACS[name](node))
-        for node in program.graph.nodes
-        if (name := operator_name(node)) in _MACS
-    ]
+    calls = ((node, operator_name(node)) for node in program.graph.nodes)
+    return [LayerCost(layer_name(x), name, _MACS[name](x)) for x, name in calls if name in _MACS]
 
 
 def _is_by_token(user: Node, x: Node) -> bool:

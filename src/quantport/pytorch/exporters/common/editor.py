@@ -106,11 +106,8 @@ class Editor:
         key = (value.dtype, value.shape, digest)
         if key not in self._stored:
             # Buffers come after the parameters, and before everything else.
-            first = next(
-                node
-                for node in self.graph.nodes
-                if self.specs[node].kind not in (InputKind.PARAMETER, InputKind.BUFFER)
-            )
+            earlier = InputKind.PARAMETER, InputKind.BUFFER
+            first = next(node for node in self.graph.nodes if self.specs[node].kind not in earlier)
             with self.graph.inserting_before(first):
                 node = self.graph.placeholder(f"stored_{len(self._stored)}")
             node.target = name = node.name

@@ -40,9 +40,8 @@ class Weight:
         codes, limits = self.codes, torch.iinfo(self.codes.dtype)
         storage = (limits.min, limits.max, codes.dtype)
         if not self.scales.ndim:
-            return editor.call(
-                PER_TENSOR, codes, float(self.scales), int(self.zero_points), *storage
-            )
+            qparams = float(self.scales), int(self.zero_points)
+            return editor.call(PER_TENSOR, codes, *qparams, *storage)
         parameters = (self.scales, None if self.is_symmetric else self.zero_points)
         if self.scales.ndim == 1:
             return editor.call(PER_CHANNEL, codes, *parameters, self.axis, *storage)

@@ -153,10 +153,8 @@ def _linear(editor: Editor, node: Node, table: EmbeddingTable, budget: float) ->
         y = editor.call(decomposed.mixed_linear.default, x, table.codes, table.scales, None)
     else:  # transposing the activations spares a second copy of each slice
         columns = editor.call(aten.t.default, x)
-        parts = [
-            editor.call(aten.mm.default, table.channels(editor, rows), columns)
-            for rows in table.slices(budget)
-        ]
+        pieces = (table.channels(editor, rows) for rows in table.slices(budget))
+        parts = [editor.call(aten.mm.default, piece, columns) for piece in pieces]
         joined = editor.call(aten.cat.default, parts) if len(parts) > 1 else parts[0]
         y = editor.call(aten.contiguous.default, editor.call(aten.t.default, joined))
     return y if bias is None else editor.call(aten.add.Tensor, y, bias)

@@ -46,9 +46,8 @@ class OnnxBuild(ExportedBuild):
         options.log_severity_level = _FATAL_ONLY
         try:
             onnx.checker.check_model(self.data, full_check=True)
-            self.session = onnxruntime.InferenceSession(
-                self.data, options, providers=["CPUExecutionProvider"]
-            )
+            providers = ["CPUExecutionProvider"]
+            self.session = onnxruntime.InferenceSession(self.data, options, providers)
             self._execute(self.examples)
         except Exception as error:  # ONNX Runtime's errors share no other base
             raise refusal("onnx", self._layers_in(error), _reason(error)) from error

@@ -97,18 +97,13 @@ def relu(x: Tensor, zero_point: Any, out_zero_point: int, multiplier: Any, shift
 def _arithmetic(operation: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
     scale, zero_point, y, *y_qparams, out_scale, out_zero_point = rest
     y = dequantize(y, *y_qparams) if y_qparams else y  # the `Scalar` operators take a number
-    return quantize(
-        operation(dequantize(x, scale, zero_point), y), out_scale, out_zero_point, x.dtype
-    )
+    result = operation(dequantize(x, scale, zero_point), y)
+    return quantize(result, out_scale, out_zero_point, x.dtype)
 
 
 for _name in ("add", "mul"):
-    dialect.enter(
-        Form.STATIC,
-        f"quantized_{_name}",
-        f"quantized_{_name}_Scalar",
-        rewrite=partial(_arithmetic, getattr(torch, _name)),
-    )
+    _rewrite = partial(_arithmetic, getattr(torch, _name))
+    dialect.enter(Form.STATIC, f"quantized_{_name}", f"quantized_{_name}_Scalar", rewrite=_rewrite)
 
 
 @dialect.rewrite(Form.STATIC, "quantized_layer_norm")
