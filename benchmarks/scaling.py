@@ -45,11 +45,13 @@ def measure(layers: int, width: int, target: str) -> str:
 
 
 def against_export(target: str) -> str:
+    """Each task runs once, since a second `compile` would find its kernels tuned already."""
     torch.set_num_threads(1)
+    seconds(2, 4, target)
     model, inputs = network("vww"), samples("vww")
     quantized, example = qp.quantize(model, inputs), (inputs[0],)
     compiling, exporting, exporting_float = (
-        min(timeit.repeat(task, gc.enable, time.process_time, repeat=5, number=1))
+        timeit.timeit(task, gc.enable, time.process_time, number=1)
         for task in (
             lambda: qp.compile(quantized, example, target=target),
             lambda: torch.export.export(quantized, example),
