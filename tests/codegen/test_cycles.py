@@ -86,3 +86,16 @@ def test_cycles_are_bounded_and_near_their_estimates(target):
         assert step.choice.kernel == kernel, step.node.layer
         assert 0.8 * float(most) < cycles / (step.node.macs or result.size) <= float(most), kernel
         assert 2 / 3 < step.choice.code.cycles / cycles < 3 / 2, f"the estimate of {kernel}"
+
+
+def test_sharing_4_bit_weights_costs_the_dsp_gemm_no_time():
+    def cycles(calls):
+        net = Layers()
+        net.output(net.conv(net.input((1, 4, 8, 16)), 16, SAME, weights=(-8, 7)))
+        for _ in range(calls - 1):
+            net.output(net.add(net.graph.nodes[0].op, net.input((1, 4, 8, 16))))
+        module, _ = generated_for(net.graph, "cortex-m4")
+        core = start_core(module, CORES["cortex-m4"], "gcc")
+        return core.measure([x.tobytes() for x in net.draw()]).step_costs[0]
+
+    assert cycles(calls=2) < 1.03 * cycles(calls=1)

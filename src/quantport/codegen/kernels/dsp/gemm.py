@@ -40,7 +40,7 @@ from quantport.codegen.kernel import Part, Problem
 from quantport.codegen.kernels.dsp.requantize import DspRequantizer, Load
 
 EVEN, ODD = 0, 1
-SHARED_CHANNELS = 4  # of every tile that reads shared weights
+SHARED_CHANNELS = 4  # of every tile that reads shared 8-bit weights
 
 _SHAPES = [(2, 4), (4, 2), (3, 2), (2, 2), (1, 8), (1, 6), (1, 4), (1, 2)]
 _UNROLLS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20)
@@ -385,8 +385,9 @@ class TunedGemm:
             return prices.cheapest(tiles, lambda x: cost(x, count)), count
 
         shapes = [(p, c) for p, c in _SHAPES if p <= width and c < gemm.channels + 2]
-        if gemm.shared:
-            shapes = [(p, SHARED_CHANNELS) for p in (2, 1) if p <= width]
+        if gemm.shared:  # nibbles are slow to unpack, so more pixels share that work
+            channels = 2 if gemm.packing is NIBBLES else SHARED_CHANNELS
+            shapes = [(p, c) for p, c in _SHAPES if p <= width and c == channels]
         shape = prices.cheapest_built(
             shapes,
             lambda x: sum((gemm.estimate(*part, rows) for part in trial(x)), Cost()),
