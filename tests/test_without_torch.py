@@ -43,6 +43,35 @@ def test_the_core_imports_compiles_runs_verifies_and_reports(tmp_path):
     assert all(word in printed for word in ["--calibration", *TARGETS])
 
 
+def test_doctor_and_ethos_u_need_no_pytorch_installed(tmp_path):
+    script = f"""
+import sys
+from importlib import metadata
+
+sys.modules.update(dict.fromkeys({BLOCKED}))
+version = metadata.version
+metadata.version = lambda name: version("absent" if name in {BLOCKED} else name)
+
+import quantport as qp
+from quantport.cli import main
+from support.ir_models import IMAGES, classifier
+
+assert main(["doctor"]) == 0
+artifact = qp.compile(classifier(), target="ethos-u55-128", name="net")
+assert artifact.verify(IMAGES[:1]).ok
+artifact.save(".")
+"""
+    paths = os.pathsep.join(map(str, [SOURCE, Path(__file__).parent]))
+    environment = os.environ | {"PYTHONPATH": paths}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True
+    )
+    assert printed.startswith(f"numpy {np.__version__}, Python")
+    saved = sorted(path.name for path in tmp_path.glob("net.*"))
+    assert saved == ["net.c", "net.h", "net.tosa", "net.vela.log"]
+    assert "No .pte is saved" in (tmp_path / "report.json").read_text()
+
+
 class Blocker:
     """It counts the attempts too, since a caught ImportError would hide one."""
 

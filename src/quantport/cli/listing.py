@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections import defaultdict
 from importlib.metadata import version
+from importlib.util import find_spec
 from platform import python_version
 
 from quantport.engines import tools_for
@@ -47,7 +48,8 @@ def _markdown(header: tuple[str, ...], *rows: tuple[str, ...]) -> str:
 
 def doctor(_: Namespace) -> None:
     """Say which targets can be built and run here, and what the rest lack."""
-    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "torchao", "numpy"))
+    libraries = filter(find_spec, ("torch", "torchao", "numpy"))
+    versions = ", ".join(f"{name} {version(name)}" for name in libraries)
     print(f"{versions}, Python {python_version()}\n")
     print(f"{'Target':{_WIDTH}}  Builds  Runs  With")
     lacking: dict[str, list[str]] = defaultdict(list)

@@ -6,12 +6,13 @@
 
 import math
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from quantport import ir
 from quantport.codegen.syntax import templates
 from quantport.errors import QuantportError
-from quantport.targets import require_extra
+from quantport.targets import install_command
 from quantport.targets.ethos_u.rules import U55_RULES, U55_SWEEPS, U85_RULES, U85_SWEEPS
 from quantport.targets.ethos_u.vela import Compiled, Configuration, configure, family, run_vela
 from quantport.targets.interface import Costs
@@ -58,15 +59,18 @@ class EthosUBuild(TosaBuild):
         return legalize_for(self.configuration.accelerator, self.graph)
 
     def files(self) -> dict[str, bytes]:
-        require_extra("executorch", f"the .pte of target {self.request.target!r}")
+        files = super().files() | self._c_files()
+        if _can_write_pte():
+            files[f"{self.name}.pte"] = self._pte()
+        return files | {f"{self.name}.vela.log": self.compiled.log}
+
+    def _pte(self) -> bytes:
         from quantport.pytorch.exporters.common import explained
 
         with explained(self.request.target):
             from quantport.pytorch.exporters import ethos_u  # ExecuTorch takes seconds to import
 
-            program = ethos_u.program(self.graph, self.legal, self.request.target, self.compiled)
-        own = {f"{self.name}.pte": program, f"{self.name}.vela.log": self.compiled.log}
-        return super().files() | self._c_files() | own
+            return ethos_u.program(self.graph, self.legal, self.request.target, self.compiled)
 
     def _c_files(self) -> dict[str, bytes]:
         """Vela's result as C arrays, and a header that states the buffers."""
@@ -93,6 +97,8 @@ class EthosUBuild(TosaBuild):
         if compiled.fast_scratch_size or compiled.scratch_size > compiled.sram:
             size = compiled.scratch_size
             method += f" The scratch buffer takes another {size} bytes outside SRAM."
+        if not _can_write_pte():
+            method += f" No .pte is saved without ExecuTorch: {install_command('arm')}"
         constants = dict(self.tosa.constant_bytes)  # a layer's first operation takes them all
         layers = [
             replace(op, flash=constants.pop(op.layer, 0))
@@ -101,6 +107,10 @@ class EthosUBuild(TosaBuild):
         ]
         flash = len(compiled.commands) + len(compiled.weights)
         return Costs(method, layers, flash, compiled.sram, cycles=compiled.cycles)
+
+
+def _can_write_pte() -> bool:
+    return all(map(find_spec, ("torch", "executorch")))
 
 
 def _lines(data: bytes) -> list[str]:
