@@ -54,7 +54,7 @@ def power(x: np.ndarray) -> float:
 
 
 def tallies(expected: Calls, actual: Calls, steps: Sequence[float | None] = ()) -> list[Tally]:
-    """One for each output."""
+    """Adds up the differences of all calls, in one tally for each output."""
     result = [Tally(step) for step in steps or [None] * len(expected[0])]
     for calls in zip(expected, actual, strict=True):
         for tally, x, y in zip(result, *calls, strict=True):

@@ -47,7 +47,7 @@ class Im2col:
 
     @classmethod
     def of(cls, op: ir.Conv, problem: Problem, dtype: np.dtype, alignment: int = 1) -> "Im2col":
-        """In the layout that costs least to gather and multiply."""
+        """Picks the layout of patches that costs least to gather and multiply."""
         g = problem.geometry
         apart, overlapping = (cls(op, g, dtype, alignment, x) for x in (False, True))
         has_gaps = overlapping.column != apart.column  # which would tie the weights to a stride

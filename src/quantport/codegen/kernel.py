@@ -68,7 +68,7 @@ class Part:
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """One way to solve a problem.
+    """One way to compute a node, with its cost.
 
     `write` returns the body of a C function. The body sees `input` (or `input0`, `input1`, ...),
     `output`, each of `constants` under its key, and `void *scratch`. Each array starts on a word,
@@ -87,7 +87,7 @@ class Candidate:
 
     @property
     def cost(self) -> Cost:
-        """Its RAM is what it needs beyond the larger of the node's output and first input."""
+        """The whole cost. RAM counts beyond the larger of the node's output and first input."""
         sizes = self.problem.input.nbytes, self.problem.node.output.nbytes
         shared = max((each.shared(*sizes) for each in self.overlaps if not each.input), default=0)
         constants = sum(data.nbytes for data in self.constants.values())
@@ -109,7 +109,7 @@ class InstructionSet:
     base: "InstructionSet | None" = None  # takes the nodes that these kernels leave
 
     def candidates(self, problem: Problem) -> list[Candidate]:
-        """Those of the first kernel that has any."""
+        """The candidates of the first kernel that offers any."""
         for kernel in self.kernels.get(type(op := problem.node.op), ()):
             if offered := list(kernel(op, problem)):
                 return offered

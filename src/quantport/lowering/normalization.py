@@ -155,9 +155,9 @@ def _spread(
     """The root of `sum(deviation**2) / divisor`, or its square."""
 
     def in_float() -> ir.Tensor:
-        finish: ir.Body = (lambda mean: mean) if squared else floats.sqrt
+        root: ir.Body = (lambda mean: mean) if squared else floats.sqrt
         totals = _float_squares(b, x, axes, centred)[1]
-        return b.result(b.map(lambda total: finish(total * (1 / divisor)), totals))
+        return b.result(b.map(lambda total: root(total * (1 / divisor)), totals))
 
     def in_integers(codes: Quantized, qparams: QParams) -> ir.Tensor:
         rows = _Deviations(b, codes, axes, centred, 0)

@@ -117,7 +117,7 @@ class Tabulated(Value):
             return self.values.astype(np.float32)
 
     def as_int16(self) -> Quantized:
-        """For a reader that names no quantization parameters."""
+        """Rounds to int16 over the whole range, for a reader that names no scale."""
         largest = float(np.abs(self.float32[np.isfinite(self.float32)]).max())
         return self.rounded(self.b, QParams.int16(largest or 1.0))
 

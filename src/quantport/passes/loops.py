@@ -41,7 +41,7 @@ def trim_loops(graph: ir.Graph, optimize_body: Pass) -> ir.Graph:
 
 
 def _absorb_readers(loop: ir.Node, op: ir.Scan, readers: Readers) -> dict[ir.Node, list[ir.Node]]:
-    """What replaces the loop, and each reader whose work it takes over."""
+    """Moves the work of readers into the loop. Returns the replacements of all those nodes."""
     replaced: dict[ir.Node, list[ir.Node]] = {}
     body, count = replace(op.body, nodes=list(op.body.nodes)), op.carried
     results = list(zip(loop.outputs, body.sinks, strict=True))

@@ -193,7 +193,7 @@ class HeliumRoutine(Routine[Register | None]):
         self.release(x)
 
     def broadcast(self, at: Pointer, offset: int, dtype: np.dtype) -> str:
-        """One element, in every 32-bit lane."""
+        """Loads one element into every 32-bit lane."""
         narrow = "s" * (dtype.kind == "i") + _WIDTHS[dtype.itemsize]
         self.access("ldr" + narrow * (dtype.itemsize < WORD), self.spare, at=at, offset=offset)
         return self.op("vdup.32", self.spare)

@@ -127,7 +127,7 @@ class Routine(ABC, Generic[Counting]):
         self.add(pointer.register, distance)
 
     def _recent_accesses(self, pointer: Pointer) -> Iterator[tuple[Instruction, int]]:
-        """Those in this block since its register last moved, latest first, with their offsets."""
+        """This block's accesses through `pointer` since it last moved, latest first."""
         for this in reversed(self.code):
             if this.offset is not None and this.operands[-1] == pointer.register and not this.step:
                 yield this, this.offset

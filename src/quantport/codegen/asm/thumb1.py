@@ -69,7 +69,7 @@ class Thumb1Routine(Routine[tuple[Pointer, int]]):
 
     @contextmanager
     def sparing(self, spare: str) -> Iterator[None]:
-        """For a stretch of code that has another register to spare."""
+        """Makes `spare` the temporary register for a stretch of code."""
         before, self.spare = self.spare, spare
         yield
         self.spare = before

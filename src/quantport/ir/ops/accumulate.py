@@ -58,7 +58,7 @@ def sum_type(shape: Shape, dtype: np.dtype, rescale: Rescale | None) -> Type:
     return Type(shape, rescale.dtype)
 
 
-def finish_sum(total: np.ndarray, rescale: Rescale | None) -> np.ndarray:
+def requantize(total: np.ndarray, rescale: Rescale | None) -> np.ndarray:
     if total.dtype == FLOAT32:
         return total
     return total.astype(INT32) if rescale is None else rescale.apply(total)
@@ -156,7 +156,7 @@ class Conv(Op):
         for i, j, tap in self.window.taps(_centred(x, self.zero_point), 0):
             pixels = tap.reshape(-1, self.groups, inputs).swapaxes(0, 1)
             total = _multiply_add(total, pixels, weight[:, :, i, j].swapaxes(1, 2))
-        return finish_sum(total.swapaxes(0, 1).reshape(*tap.shape[:3], -1), self.rescale)
+        return requantize(total.swapaxes(0, 1).reshape(*tap.shape[:3], -1), self.rescale)
 
     def macs(self, node: Node) -> int:
         return node.output.size * self.weight[0].size
@@ -182,7 +182,7 @@ class MatMul(Op):
 
     def evaluate(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         a, b = map(_centred, (a, b), self.zero_points)
-        return finish_sum(_multiply_add(np.zeros((), a.dtype), a, b), self.rescale)
+        return requantize(_multiply_add(np.zeros((), a.dtype), a, b), self.rescale)
 
     def macs(self, node: Node) -> int:
         return node.output.size * node.inputs[0].shape[2]
@@ -220,4 +220,4 @@ class Pool(Op):
             least = -np.inf if x.dtype == FLOAT32 else limits(x.dtype)[0]
             return running_max(tap for _, _, tap in self.window.taps(x, least))
         taps = self.window.taps(_centred(x, self.zero_point), 0)
-        return finish_sum(np.asarray(sum(tap for _, _, tap in taps)), self.rescale)
+        return requantize(np.asarray(sum(tap for _, _, tap in taps)), self.rescale)

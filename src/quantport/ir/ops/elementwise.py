@@ -8,7 +8,7 @@ import numpy as np
 
 from quantport.ir.expr import Expr
 from quantport.ir.graph import Op
-from quantport.ir.ops.accumulate import finish_sum, running_max, sum_type
+from quantport.ir.ops.accumulate import requantize, running_max, sum_type
 from quantport.ir.rescale import Rescale
 from quantport.ir.tensor import FLOAT32, INT32, Shape, Tensor, Type, require
 
@@ -71,5 +71,5 @@ class Reduce(Op):
         else:
             sums = rows.cumsum(axis=0, dtype=np.int64)
             require(np.abs(sums).max() < 2**31, "the sum fits 32 bits")
-            result = finish_sum(sums[-1], self.rescale)
+            result = requantize(sums[-1], self.rescale)
         return np.expand_dims(result, self.axes)

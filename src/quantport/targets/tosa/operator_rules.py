@@ -101,7 +101,7 @@ def _rescaled(r: Legalizer, total: ir.Tensor, rescale: ir.Rescale, reach: int) -
 
 
 def sum_by_convolution(r: Legalizer, op: ir.Pool, x: ir.Tensor) -> ir.Tensor | None:
-    """AVG_POOL2D rounds to the input's grid, whereas a sum is rounded once, to the output's."""
+    """AVG_POOL2D rounds to the input's scale, whereas a sum is rounded once, to the output's."""
     if op.kind != "sum":
         return None
     channels = x.shape[3]

@@ -114,7 +114,7 @@ def _widened_order(count: int) -> np.ndarray:
 
 
 def _gemm(op: ir.Conv, problem: Problem) -> DspGemm:
-    """With the smallest and fastest packing whose sums cannot overflow, but no depth yet."""
+    """Picks the best packing whose sums cannot overflow. The caller sets the depth."""
     gemm, biases = DspGemm.of(problem, len(op.weight) // op.groups), folded_bias(op)
     first, last = (replace(gemm, bias=x if biases.any() else None) for x in ("first", "last"))
     if gemm.wide:

@@ -303,7 +303,7 @@ class DspGemm:
 
     @property
     def _requantizers(self) -> list[DspRequantizer]:
-        """For an even channel and an odd one. After a first bias, they undo the weights' scale."""
+        """The even channels' and the odd ones'. With the bias first, they undo `Packing.scales`."""
         scales = self.packing.scales if self.bias == "first" else (0, 0)
         return [self.requantizer.scaled(bits) for bits in scales] if self.requantizer else []
 
@@ -395,8 +395,8 @@ class TunedGemm:
             _SHAPE_MARGIN,
         )
         tiles = tuple(unrolled(*part) for part in trial(shape))
-        finishing = compiled_c(outputs=rows * width * gemm.channels * gemm.buffered)
-        return cls(gemm, tiles, sum((cost(*part) for part in tiles), finishing))
+        epilogue = compiled_c(outputs=rows * width * gemm.channels * gemm.buffered)
+        return cls(gemm, tiles, sum((cost(*part) for part in tiles), epilogue))
 
     @property
     def tile(self) -> GemmTile:

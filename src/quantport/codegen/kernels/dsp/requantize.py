@@ -98,7 +98,7 @@ class DspRequantizer:
         return np.array(columns, "<u4").reshape(self.words, channels).T
 
     def factors(self, asm: DspRoutine, table: Pointer, constant: Load) -> list[Register]:
-        """What `store` needs for the next channel."""
+        """Loads the next channel's multiplier and other operands of `store`."""
         factors = [asm.next_word(table) for _ in range(self.words)]
         if self.own_shifts:  # a shift by a register reads only its low byte
             return [*factors, asm.op("ASR", factors[1], 8)]

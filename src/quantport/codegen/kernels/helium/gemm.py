@@ -70,7 +70,7 @@ class HeliumGemm:
     unroll: int = 1  # steps in a loop's body
 
     def tuned(self, calls: float, prices: Prices) -> "HeliumGemm":
-        """With the tile and the unrolling that cost least."""
+        """This GEMM with the tile and the unrolling that cost least."""
         tiles = [(1, LANES)]
         if not self.requantizer.wide and self.pixels > 1:
             tiles = [(2, LANES)]

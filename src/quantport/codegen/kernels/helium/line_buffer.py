@@ -46,7 +46,7 @@ class LineBuffer:
     def in_strips(
         self, prices: Prices, per_pixel: float, per_strip: float = 0, ram_per_pixel: int = 0
     ) -> "LineBuffer":
-        """With the strip that best trades RAM for time, given the kernel's cycles and scratch."""
+        """Picks the strip that best trades RAM for time, given the kernel's cycles and scratch."""
         g = self.geometry
         # Without a copy, the output has to keep a strip away from the input.
         distance = min(self.pitch, g.output.nbytes // g.pixels)

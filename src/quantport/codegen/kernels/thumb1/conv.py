@@ -119,7 +119,7 @@ class PairedGemm:
     def routines(
         self, pixels: int, tile: int, groups: int, prices: Prices
     ) -> list[tuple[Thumb1Routine, int]]:
-        """For whole tiles and for any pixels left over, each with its number of calls."""
+        """The routines for whole tiles and for the other pixels, each with its number of calls."""
         uses = (tile, pixels // tile * groups), (pixels % tile, groups)
         return [(best_unrolled(partial(self.write, n, tile), k, prices), k) for n, k in uses if n]
 

@@ -104,7 +104,7 @@ class Gemv:
 
     @cached_property
     def routines(self) -> list[tuple[Thumb1Routine, int]]:
-        """For whole tiles and for the outputs left over, each with its number of calls."""
+        """The routines for whole tiles and for the other outputs, each with its number of calls."""
         whole, rest = divmod(self.outputs, TILE)
         return [
             (best_unrolled(partial(self.write, count), calls, self.prices), calls)
