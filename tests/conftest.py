@@ -29,6 +29,10 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.in_share)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # the libraries' own objects are never garbage
+
+
 @pytest.fixture(autouse=True)
 def seeded(request):
     """Each test draws the same numbers in every run, and others than its neighbours."""

@@ -16,6 +16,7 @@ from support.quantized import Lambda, describe
 PLACES = [
     compat.METADATA_COPIER,
     compat.OPERATOR_LISTER,
+    compat.KERNEL_TYPE,
     compat.CALL_NAME_TEST,
     compat.ONNX_LIBRARY,
     compat.OBSERVER_NAMER,

@@ -4,6 +4,7 @@ This file is also the main program of each `Worker`. It imports only the standar
 a worker starts quickly and need not be able to import quantport.
 """
 
+import gc
 import os
 import pickle
 import runpy
@@ -119,6 +120,7 @@ def _serve(script: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt ends
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what the libraries print goes to the log, not among the replies
+    gc.set_threshold(100_000)  # at the default, a fifth of a library's import is collection
     functions = runpy.run_path(script)
     while requests.peek(1):
         function, args = pickle.load(requests)

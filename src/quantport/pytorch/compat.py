@@ -150,6 +150,7 @@ def serialize_pte(program: Any, state: Any = None, **options: Any) -> bytes:
 # The names that speed.py wraps, each with the module that looks it up.
 METADATA_COPIER = ("torch.export.exported_program", "_populate_param_buffer_metadata_to_new_gm")
 OPERATOR_LISTER = ("torch._export.utils", "_materialize_cpp_cia_ops")
+KERNEL_TYPE = ("torch._ops", "Callable")
 CALL_NAME_TEST = ("torch.export.unflatten", "_is_call_name")
 ONNX_LIBRARY = ("torch.onnx._internal.exporter._registration", "onnxscript_apis")
 OBSERVER_NAMER = ("torch.ao.quantization.fx.prepare", "get_new_attr_name_with_prefix")

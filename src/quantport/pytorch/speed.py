@@ -4,6 +4,7 @@ Each patch replaces a part of a library for a while, and changes no result. It a
 releases that it was tested with. On any other, the same work is done more slowly.
 """
 
+import typing
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -34,6 +35,8 @@ def quick_tracing() -> Iterator[None]:
         _patch(undo, compat.CALL_NAME_TEST, _testing_prefix_first)
         # Each `run_decompositions` would list the dispatcher's operators for each namespace.
         _patch(undo, compat.OPERATOR_LISTER, cache)
+        # It also annotates thousands of kernels, and only `typing` caches its subscripts.
+        _patch(undo, compat.KERNEL_TYPE, lambda _: typing.Callable)
         if is_tested("torch"):
             for layer in LAYERS:
                 compat.forget_dispatch(layer)
