@@ -6,7 +6,7 @@ from operator import is_
 
 import pytest
 import torch
-from torch import nn
+from torch import fx, nn
 
 import quantport as qp
 from quantport.pytorch import compat, speed
@@ -30,12 +30,13 @@ tested_releases = pytest.mark.skipif(
 
 @contextmanager
 def all_patches():
-    with speed.quick_tracing(), speed.quick_naming(), speed.quick_onnx_export():
+    with speed.quick_tracing(), speed.quick_pt2e(fx.Graph()), speed.quick_onnx_export():
         yield
 
 
 def patchable_functions():
     kernels = [table[key] for table, key in compat.python_kernels(torch.ops.aten.gru.input)]
+    kernels.append(fx.GraphModule.recompile)
     return [getattr(sys.modules[module], name) for module, name in PLACES] + kernels
 
 

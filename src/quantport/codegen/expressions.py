@@ -24,10 +24,8 @@ class Printer:
         self.uses = Counter(arg for expr in self.order for arg in expr.args)
         reads = [expr for expr in self.order if isinstance(expr.detail, np.ndarray)]
         names: dict[tuple[np.dtype, bytes], str] = {}
-        self.tables = {
-            expr: names.setdefault((expr.dtype, expr.detail.tobytes()), f"table{len(names)}")
-            for expr in reads
-        }
+        keys = {expr: (expr.dtype, expr.detail.tobytes()) for expr in reads}
+        self.tables = {expr: names.setdefault(keys[expr], f"table{len(names)}") for expr in keys}
 
     @property
     def constants(self) -> dict[str, np.ndarray]:

@@ -94,10 +94,8 @@ def rearranged(b: LayerBuilder, x: ir.Tensor, origins: np.ndarray) -> ir.Tensor:
         return b.reshape(x, origins.shape)
     if origins.ndim >= x.rank:
         x = b.reshape(x, (1,) * (origins.ndim - x.rank) + x.shape)
-        picks = [
-            np.moveaxis(places, axis, 0).reshape(origins.shape[axis], -1)
-            for axis, places in enumerate(np.unravel_index(origins, x.shape))
-        ]
+        by_axis = enumerate(np.unravel_index(origins, x.shape))
+        picks = [np.moveaxis(at, axis, 0).reshape(origins.shape[axis], -1) for axis, at in by_axis]
         if not any(np.ptp(places, axis=1).any() for places in picks):
             for axis, places in enumerate(picks):
                 x = gathered(b, x, axis, places[:, 0])

@@ -13,8 +13,9 @@ from functools import cache, partial, wraps
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from quantport.pytorch import compat
@@ -47,8 +48,11 @@ def quick_tracing() -> Iterator[None]:
 
 
 @contextmanager
-def quick_naming() -> Iterator[None]:
-    """Speeds up PT2E, which counts from zero again to find each observer or scale a free name."""
+def quick_pt2e(graph: fx.Graph) -> Iterator[None]:
+    """Speeds up PT2E on `graph`. Modules that own it get no code, so they can only be interpreted.
+
+    PT2E would print and compile Python after each pass, and count from zero to find each free name.
+    """
     counts: dict[str, int] = defaultdict(int)
 
     def next_free(prefix: str, module: nn.Module) -> str:
@@ -56,7 +60,12 @@ def quick_naming() -> Iterator[None]:
             counts[prefix] += 1
         return name
 
+    def unless_ours(module: fx.GraphModule, recompile: Any = fx.GraphModule.recompile) -> Any:
+        return None if module.graph is graph else recompile(module)
+
     with ExitStack() as undo:
+        if all(map(is_tested, TESTED)):
+            undo.enter_context(patch.object(fx.GraphModule, "recompile", unless_ours))
         for place in compat.OBSERVER_NAMER, compat.SCALE_NAMER:
             _patch(undo, place, lambda _: lambda stem: partial(next_free, stem.replace(".", "_")))
         yield
@@ -96,11 +105,8 @@ def _reading_signature_once(populate: Callable[..., None]) -> Callable[..., None
     """PyTorch lists all weights anew for each weight, which takes minutes in a deep model."""
 
     def quick(metadata: Any, graph_module: Any, signature: Any) -> None:
-        listed = SimpleNamespace(
-            inputs_to_parameters=signature.inputs_to_parameters,
-            inputs_to_buffers=signature.inputs_to_buffers,
-        )
-        populate(metadata, graph_module, listed)
+        listed = {x: getattr(signature, x) for x in ("inputs_to_parameters", "inputs_to_buffers")}
+        populate(metadata, graph_module, SimpleNamespace(**listed))
 
     return quick
 

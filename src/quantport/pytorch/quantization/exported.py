@@ -86,9 +86,7 @@ def _batch_axes(model: nn.Module, example: Arguments) -> Sequence[int | None] | 
     first, *others = example.tensors
     if not first.ndim:
         return None
-    choices = [
-        [*(axis for axis, size in enumerate(x.shape) if size == len(first)), None] for x in others
-    ]
+    choices = [[*(n for n in range(x.ndim) if x.shape[n] == len(first)), None] for x in others]
     for axes in islice(product([0], *choices), _MOST_GUESSES):
         with suppress(Exception):
             _run(_copy(model), _doubled(example, axes))
@@ -136,10 +134,8 @@ def _run(model: nn.Module, inputs: Arguments) -> Any:
 
 
 def _same(actual: Any, expected: Any) -> bool:
-    ours, theirs = (
-        [x.double() for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
-        for result in (actual, expected)
-    )
+    ours = [x.double() for x in pytree.tree_leaves(actual) if isinstance(x, Tensor)]
+    theirs = [x.double() for x in pytree.tree_leaves(expected) if isinstance(x, Tensor)]
     return [x.shape for x in ours] == [x.shape for x in theirs] and all(
         (x - y).nan_to_num().norm() <= 1e-4 * y.nan_to_num().norm()
         for x, y in zip(ours, theirs, strict=True)

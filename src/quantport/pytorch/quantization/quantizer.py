@@ -32,7 +32,7 @@ from quantport.pytorch.quantization.recurrent import rewrite_recurrence
 from quantport.pytorch.quantization.rewrites import fuse_rms_norms, simplify
 from quantport.pytorch.quantization.schemes import scheme_named
 from quantport.pytorch.quantization.sites import Settings, Site, Sites
-from quantport.pytorch.speed import quick_naming
+from quantport.pytorch.speed import quick_pt2e
 
 DEFAULT_RANGES = "min-max"
 DEFAULT_GROUP_SIZE = 32
@@ -61,9 +61,8 @@ class Quantizer(pt2e.Quantizer):
             raise QuantportError(f"unknown ranges {ranges!r}; choose one of {', '.join(METHODS)}")
         if not isinstance(group_size, int) or group_size < 2:
             raise QuantportError(f"group_size is {group_size!r}; give an integer of at least 2")
-        self._settings = Settings(
-            scheme_named(scheme), Overrides(overrides or {}), METHODS[ranges], group_size
-        )
+        schemes = scheme_named(scheme), Overrides(overrides or {})
+        self._settings = Settings(*schemes, METHODS[ranges], group_size)
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         """Rewrites the graph in the operators that we annotate. Safe to call twice."""
@@ -174,12 +173,11 @@ def quantize(
     check_results(program.graph)
     batches = samples.batches(items, slots_of(program))
     # Our rewrites come first, since prepare_pt2e folds every batch norm, even where that is wrong.
-    module = quantizer.transform_for_annotation(float_module(program))
-    with quick_naming():
-        prepared = prepare_pt2e(module, quantizer)
-    has_ranges = any(isinstance(each, ActivationObserver) for each in prepared.modules())
-    _calibrate(prepared, batches if has_ranges else islice(batches, 1))  # weights need one run
-    with quick_naming():
+    module = float_module(program)
+    with quick_pt2e(module.graph):
+        prepared = prepare_pt2e(quantizer.transform_for_annotation(module), quantizer)
+        has_ranges = any(isinstance(each, ActivationObserver) for each in prepared.modules())
+        _calibrate(prepared, batches if has_ranges else islice(batches, 1))  # weights need one run
         converted = convert_pt2e(prepared)
     # A new module takes only the tensors that the graph still reads.
     quantized = GraphModule(converted, converted.graph).eval().requires_grad_(False)

@@ -106,10 +106,8 @@ def refuse_large_window(r: Legalizer, op: ir.Op, x: ir.Tensor, *_: ir.Tensor) ->
         return
     height, width = op.window.kernel
     tallest = TALLEST_KERNEL if isinstance(op, ir.Conv) else 256
-    limits = {
-        "its window's height": (height, tallest),
-        "its window's area": (height * width, tallest**2),
-    }
+    area = height * width
+    limits = {"its window's height": (height, tallest), "its window's area": (area, tallest**2)}
     if isinstance(op, ir.Conv):
         weights = np.abs(op.weight.astype(np.int64)).sum(axis=(1, 2, 3)).max()
         limits["the sum of one output's weights"] = weights, 127 * 2**16

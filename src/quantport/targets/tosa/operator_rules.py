@@ -134,10 +134,8 @@ def dilated_maximum(r: Legalizer, op: ir.Pool, x: ir.Tensor) -> ir.Tensor | None
     size, x = window.output_size(*x.shape[1:3]), _padded(r, op, x)
     for axis, step in enumerate(window.stride):
         starts = range(0, window.span[axis], window.dilation[axis])
-        taps = [
-            r.slice(x, axis + 1, range(start, x.shape[axis + 1], step)[: size[axis]])
-            for start in starts
-        ]
+        ranges = (range(start, x.shape[axis + 1], step)[: size[axis]] for start in starts)
+        taps = [r.slice(x, axis + 1, kept) for kept in ranges]
         x = r.map(lambda *values: reduce(ir.Expr.maximum, values), *taps)
     return x
 

@@ -208,10 +208,8 @@ class _DepthwiseWriter:
     def scaled_sums(self, pixels: int) -> list[list[str]]:
         """For each pixel, a vector of the even channels' sums and one of the odd channels'."""
         k, asm = self.k, self.asm
-        sums = [
-            [asm.load(self.parameters, half * VECTOR, ir.INT32, 32) for half in range(2)]
-            for _ in range(pixels)
-        ]
+        starts = 0, VECTOR
+        sums = [[asm.load(self.parameters, x, ir.INT32, 32) for x in starts] for _ in range(pixels)]
         self.parameters.move(2 * VECTOR)
         periods, rest = divmod(len(self.taps), k.period)
         distance = self.taps[k.period % len(self.taps)]

@@ -246,10 +246,8 @@ class _GemmWriter:
         gemm, asm, dtype = self.gemm, self.asm, self.gemm.patches.dtype
         name = f"vmla{'l' * self.requantizer.wide}dav{'a' * self.started}.s{self.bits}"
         self.started = True
-        activations = [
-            asm.load(at, offset, dtype, self.bits, predicated=elements < gemm.lanes)
-            for at, offset in self.sources[: len(sums)]
-        ]
+        sources, is_short = self.sources[: len(sums)], elements < gemm.lanes
+        activations = [asm.load(*at, dtype, self.bits, predicated=is_short) for at in sources]
         channels = list(zip(*sums, strict=True))
         for channel, weights in enumerate(self.each_channel(len(channels), elements)):
             for total, x in zip(channels[channel], activations, strict=True):
