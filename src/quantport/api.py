@@ -41,7 +41,7 @@ def compile(
     arithmetic left. `dynamic_shapes` is as in `torch.export`. `options` are the target's own.
     """
     backend = find_target(target)
-    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name)):
         raise QuantportError(
             f"the name {name!r} cannot prefix C symbols. Use a letter, then letters, digits and _."
         )

@@ -167,7 +167,7 @@ def test_the_same_graph_gives_the_same_files(target):
     assert first == second
 
 
-@pytest.mark.parametrize("name", ["", "2fast", "my-model", "modèle", "a\n"])
+@pytest.mark.parametrize("name", [3, "", "2fast", "my-model", "modèle", "a\n"])
 def test_a_name_must_be_an_identifier(name):
     with pytest.raises(QuantportError, match="cannot prefix C symbols"):
         qp.compile(ir.Model(small_network().graph), target="c", name=name)

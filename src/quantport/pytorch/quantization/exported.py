@@ -233,7 +233,8 @@ def _own_module(program: ExportedProgram) -> GraphModule:
     unlifted = program.module(check_guards=False)
     module = GraphModule(unlifted, unlifted.graph)
     copies: dict[int, Any] = {}  # tied weights stay tied
-    for name, tensor in module.state_dict(keep_vars=True).items():
+    kinds = module.named_parameters, module.named_buffers  # `state_dict` may omit some buffers
+    for name, tensor in [each for named in kinds for each in named(remove_duplicate=False)]:
         owner, _, field = name.rpartition(".")
         setattr(module.get_submodule(owner), field, copy.deepcopy(tensor, copies))
     return module
