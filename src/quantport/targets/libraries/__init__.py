@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from quantport.codegen.syntax import templates
 from quantport.errors import QuantportError
 from quantport.targets import TARGETS, find_target
 
@@ -27,8 +26,6 @@ LAYOUTS: dict[str, dict[str, str | None]] = {
     },
 }
 
-_TEMPLATES = templates(Path(__file__).parent)
-
 
 def require_library(library: str, target: str) -> None:
     if library not in LAYOUTS:
@@ -45,12 +42,17 @@ def as_library(
     library: str, files: Mapping[str, bytes], name: str, target: str
 ) -> dict[str, bytes]:
     """The library's files by path, made from the files of a target."""
+    from quantport.codegen.syntax import templates  # the command starts without NumPy and Jinja
+
     require_library(library, target)
+    folder = templates(Path(__file__).parent / library)
     header = files[f"{name}.h"].decode()
     values = {"name": name, "NAME": name.upper(), "target": target, "header": header}
     laid_out = {}
     for pattern, template in LAYOUTS[library].items():
         path = pattern.format(name=name)
-        text = template and _TEMPLATES.get_template(f"{library}/{template}").render(values)
-        laid_out[path] = text.encode() if text else files[Path(path).name]
+        if template:
+            laid_out[path] = folder.get_template(template).render(values).encode()
+        else:
+            laid_out[path] = files[Path(path).name]
     return laid_out
