@@ -99,7 +99,7 @@ class _Decomposer(CallRecorder):
             return super().run_node(n)
         self._origin, result = n, n.meta.get("val")
         if n.users or result is not None:
-            self._record(n.target, self.fetch_args_kwargs_from_env(n), result)
+            self._add_call(n.target, *self.fetch_args_kwargs_from_env(n), result)
         return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -116,9 +116,5 @@ class _Decomposer(CallRecorder):
             raise NotImplementedError(f"{func} needs PyTorch's own trace")
         result = func(*args, **kwargs)
         if isinstance(result, Tensor | tuple | list):  # and not the answer to a query
-            self._record(func, (args, kwargs), result)
+            self._add_call(func, args, kwargs, result)
         return result
-
-    def _record(self, target: Any, arguments: Any, result: Any) -> None:
-        args, kwargs = fx.node.map_aggregate(arguments, self._operand)
-        self._add_call(target, args, kwargs, result)

@@ -139,14 +139,14 @@ class CallRecorder(fx.Interpreter, compat.TorchDispatchMode):
             with self:
                 return func.decompose(*args, **kwargs)
         result = func(*args, **kwargs)
-        operands = fx.node.map_aggregate((args, kwargs), self._operand)
-        self._add_call(func, *operands, result)
+        self._add_call(func, args, kwargs, result)
         return result
 
     def _operand(self, value: Any) -> Any:
         return self._nodes[value] if isinstance(value, Tensor) else value
 
     def _add_call(self, target: Any, args: Any, kwargs: Any, result: Any) -> None:
+        args, kwargs = fx.node.map_aggregate((args, kwargs), self._operand)
         name = getattr(target, "overloadpacket", target).__name__
         node = self.recorded.create_node("call_function", target, args, kwargs, name)
         meta = self._origin.meta
