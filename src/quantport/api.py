@@ -107,8 +107,11 @@ class Artifact:
         if library is not None:
             files = as_library(library, files, self.name, self.target)
         summary = self._known_report()
-        reports = {"report.json": summary.to_json(), "report.html": summary.to_html()}
-        return _write_all(Path(directory), files | {x: reports[x].encode() for x in reports})
+        reports = {
+            "report.json": summary.to_json().encode(),
+            "report.html": summary.to_html().encode(),
+        }
+        return _write_all(Path(directory), files | reports)
 
     def check_fit(self, *, max_ram: int | None = None, max_flash: int | None = None) -> list[str]:
         """Refuses a build that needs more bytes than these, and names what takes the room.

@@ -40,8 +40,10 @@ def generate(graph: ir.Graph, name: str, target: str, instructions: InstructionS
         for index, port in enumerate(ports[side]):
             head = f"{const}{ctype(port.tensor.dtype)} *{name}_{side}_{index}"
             bodies[head] = f"return {program.pointer(port.tensor)};"
-    bodies = {x: f"uint8_t *memory = arena;\n{bodies[x] or '(void)memory;'}" for x in bodies}
-    functions = [block(f"{head}(void *arena)", body) for head, body in bodies.items()]
+    functions = [
+        block(f"{head}(void *arena)", f"uint8_t *memory = arena;\n{body or '(void)memory;'}")
+        for head, body in bodies.items()
+    ]
     layers = [_string(step.node.layer or step.choice.operation) for step in program.steps]
     values = {"name": name, "target": target, "layers": layers}
     spelling = {"layout": _layout, "limits": ir.limits}

@@ -70,8 +70,15 @@ class CBuild(IntegerBuild):
             replace(layer, cycles=cost) if measured.cycles else replace(layer, instructions=cost)
             for layer, cost in zip(layers, measured.step_costs, strict=True)
         ]
-        totals = ("method", "flash", "stack", "cycles", "instructions")
-        return replace(known, layers=spent, **{name: getattr(measured, name) for name in totals})
+        return replace(
+            known,
+            method=measured.method,
+            layers=spent,
+            flash=measured.flash,
+            stack=measured.stack,
+            cycles=measured.cycles,
+            instructions=measured.instructions,
+        )
 
 
 def _buffers(plan: Plan) -> list[Buffer]:

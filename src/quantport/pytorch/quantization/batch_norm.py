@@ -123,5 +123,6 @@ def _fold(module: GraphModule, layer: Node, gain: Tensor, shift: Tensor) -> None
         folded = weight.flatten(1) * gain[:, None]
     if bias := argument(layer, "bias"):
         shift = shift + stored(module, bias) * gain
-    layer.update_arg(1, add_parameter(module, folded.reshape(weight.shape), layer, "weight"))
-    layer.args = (*layer.args[:2], add_parameter(module, shift, layer, "bias"), *layer.args[3:])
+    new_weight = add_parameter(module, folded.reshape(weight.shape), layer, "weight")
+    new_bias = add_parameter(module, shift, layer, "bias")
+    layer.args = (layer.args[0], new_weight, new_bias, *layer.args[3:])
